@@ -1,0 +1,34 @@
+"""Fast, exact GRPO post-training for language models. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from groupwise.config.schema import Config
+    from groupwise.errors import Censored, RunError, UsageError
+    from groupwise.runs.run import Run
+    from groupwise.training.api import train
+
+__all__ = ["Censored", "Config", "Run", "RunError", "UsageError", "train"]
+
+# Imported on first use, so that reading a run or asking for help does not wait for torch.
+_HOMES = {
+    "Censored": "errors",
+    "Config": "config.schema",
+    "Run": "runs.run",
+    "RunError": "errors",
+    "UsageError": "errors",
+    "train": "training.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,44 @@
+"""The command line. Exit status: 0 done, 1 the work failed, 2 the user's input is wrong."""
+
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError
+
+import groupwise
+from groupwise.cli.train import train
+from groupwise.errors import RunError, UsageError
+from groupwise.terminal import printable
+
+
+def _fail(message: str, status: int) -> int:
+    with suppress(OSError):
+        print(printable(message), file=sys.stderr)
+    return status
+
+
+def run(arguments: Sequence[str]) -> int:
+    app = App(
+        name="groupwise",
+        help="Fast, exact GRPO post-training for language models.",
+        version=lambda: groupwise.__version__,
+        help_format="plaintext",
+    )
+    app.command(train)
+    try:
+        command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
+        return command(*bound.args, **bound.kwargs) or 0
+    except (CycloptsError, UsageError) as error:
+        return _fail(f"Error: {error}", 2)
+    except RunError as error:
+        cause = "".join(traceback.format_exception(error.__cause__)) if error.__cause__ else ""
+        return _fail(f"{cause}Error: {error}", 1)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", 1)
+
+
+def main() -> NoReturn:
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,54 @@
+"""Turning validation errors into messages that name the key and the mend."""
+
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from groupwise.errors import nearest
+
+
+def _table_of(annotation: Any) -> type[BaseModel] | None:
+    candidates = (annotation, *get_args(annotation))
+    return next((kind for kind in candidates if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+
+
+def dotted_keys(table: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    """Every key of a schema, tables included. NAME stands for a name of the user's choice."""
+    for name, field in table.model_fields.items():
+        yield prefix + name
+        if inner := _table_of(field.annotation):
+            named = ".NAME." if str in get_args(field.annotation) else "."
+            yield from dotted_keys(inner, prefix + name + named)
+
+
+def _unknown_key(key: str, known: list[str]) -> str:
+    table, _, name = key.rpartition(".")
+    siblings = {other.rpartition(".")[2]: other for other in known if other.rpartition(".")[0] == table}
+    everywhere = {other.rpartition(".")[2]: other for other in reversed(known)}
+    if name in everywhere:  # the right name in the wrong table
+        return f"unknown key. Did you mean {everywhere[name]}?"
+    for names in (siblings, everywhere):
+        if match := nearest(name, names):
+            return f"unknown key. Did you mean {names[match]}?"
+    return f"unknown key. The keys there are: {', '.join(siblings)}."
+
+
+def explain(error: ValidationError, schema: type[BaseModel], prefix: str = "") -> dict[str, str]:
+    """What is wrong, by dotted key."""
+    known, faults = list(dotted_keys(schema, prefix)), dict[str, str]()
+    for fault in error.errors():
+        key = (prefix + ".".join(map(str, fault["loc"]))).rstrip(".")
+        if fault["type"] == "extra_forbidden":
+            faults[key] = _unknown_key(key, known)
+            continue
+        if key.rpartition(".")[0] in known and key not in known and not key.startswith("rewards."):
+            key = key.rpartition(".")[0]  # pydantic appends the member of a union or of a list
+        if fault["type"] == "missing":
+            faults["model.name" if key == "model" else key] = "is required."
+        elif fault["type"] == "value_error":
+            faults[key] = fault["msg"].removeprefix("Value error, ") + "."
+        else:
+            wanted = "should be a table" if fault["type"] in ("model_type", "dict_type") else fault["msg"]
+            faults.setdefault(key, f"{wanted.removeprefix('Input ')}, but is {fault['input']!r:.80}.")
+    return faults

@@ -1,0 +1,202 @@
+"""Every config key, with its default and its limits. docs/config.md explains them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[
+    tuple[Text, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+]
+Share = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class OpenTable(Table):
+    """A table whose further keys are the parameters of a function."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class ModelConfig(Table):
+    name: Text
+    revision: Text | None = None
+    device: str = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    chat_template: Text | None = None
+    thinking: bool | None = None
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if device not in ("auto", "cpu", "mps", "cuda") and not device.removeprefix("cuda:").isdecimal():
+            raise ValueError('should be "auto", "cpu", "mps", "cuda" or "cuda:N"')
+        return f"cuda:{device}" if device.isdecimal() else device
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _long_name(cls, dtype: Any) -> Any:
+        return {"fp32": "float32", "bf16": "bfloat16"}.get(str(dtype), dtype)
+
+
+class TaskConfig(Table):
+    name: Text | None = None
+    data: Text | None = None
+    eval_data: Text | None = None
+    order: Literal["shuffle", "file"] = "shuffle"
+    split_seed: int = 0
+    holdout: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] | None = None
+    system_prompt: str | None = None
+    prompt_column: Text | None = None
+    answer_column: Text | None = None
+    chat: bool | None = None
+
+
+class RewardConfig(OpenTable):
+    function: Text | None = None
+    weight: float = 1.0
+
+
+class RolloutConfig(Table):
+    prompts: PositiveInt = 8
+    group_size: int = 8
+    max_tokens: PositiveInt = 1024
+    max_context: PositiveInt | None = None
+    temperature: float = 1.0
+    stop: Texts = ()
+    max_lag: NonNegativeInt = 0
+    timeout: PositiveFloat | None = None
+    concurrency: PositiveInt | None = None
+    on_error: Literal["stop", "censor"] = "stop"
+    max_censored: Share = 0.5
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_distribution(cls, table: Any) -> Any:
+        for key in ("top_k", "top_p", "min_p"):
+            if isinstance(table, dict) and key in table:
+                raise ValueError(
+                    f"{key} cannot be used in training: the sampler and the learner would normalise over "
+                    "different sets of tokens, which biases the gradient. Remove it, or lower the temperature"
+                )
+        return table
+
+    @field_validator("group_size")
+    @classmethod
+    def _comparable(cls, size: int) -> int:
+        if size < 2:
+            raise ValueError(
+                "must be at least 2: an advantage compares an episode with the rest of its group"
+            )
+        return size
+
+    @field_validator("temperature")
+    @classmethod
+    def _random(cls, temperature: float) -> float:
+        if temperature <= 0:
+            raise ValueError("must be above 0: with greedy sampling a group's episodes are all the same")
+        return temperature
+
+    @field_validator("max_lag")
+    @classmethod
+    def _synchronous(cls, lag: int) -> int:
+        if lag:
+            raise ValueError("must be 0: this version samples each batch with the newest weights")
+        return lag
+
+
+class SurrogateConfig(OpenTable):
+    name: Text = "ppo"
+
+
+class ObjectiveConfig(Table):
+    surrogate: SurrogateConfig = SurrogateConfig()
+    advantage: Literal["grpo", "centered", "rloo"] = "grpo"
+    aggregation: Literal["sequence", "token", "constant"] = "sequence"
+    mask_truncated: bool = False
+
+
+class TrainConfig(Table):
+    steps: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+    updates_per_batch: PositiveInt = 1
+    learning_rate: NonNegativeFloat = 1e-6
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat = 1.0
+    micro_batch_tokens: PositiveInt = 2048
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("set steps or epochs, not both (the override train.steps=null removes a key)")
+        return self
+
+
+class EvalConfig(Table):
+    every: NonNegativeInt = 50
+    problems: NonNegativeInt | None = None
+    metric: Text | None = None
+    temperature: NonNegativeFloat = 0.0
+    samples: PositiveInt = 1
+
+
+def expand_shorthands(config: dict[str, Any]) -> dict[str, Any]:
+    """Write out the tables that may be given as one string."""
+    config = dict(config)
+    objective, rewards = config.get("objective"), config.get("rewards")
+    if isinstance(objective, dict) and isinstance(objective.get("surrogate"), str):
+        config["objective"] = objective | {"surrogate": {"name": objective["surrogate"]}}
+    if isinstance(rewards, dict):
+        config["rewards"] = {
+            name: {"function": entry} if isinstance(entry, str) else {} if entry is None else entry
+            for name, entry in rewards.items()
+        }
+    return config
+
+
+class Config(Table):
+    """A whole config. `groupwise.train` also takes the same shape as a dict or a file."""
+
+    seed: int = 42
+    out: Text | None = None
+    model: ModelConfig
+    task: TaskConfig = TaskConfig()
+    rewards: dict[str, RewardConfig] = Field(default_factory=dict)
+    rollout: RolloutConfig = RolloutConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, config: Any) -> Any:
+        return expand_shorthands(config) if isinstance(config, dict) else config
+
+    @model_validator(mode="after")
+    def _whole_groups(self) -> Self:
+        if self.train.updates_per_batch > self.rollout.prompts:
+            raise ValueError(
+                f"train.updates_per_batch ({self.train.updates_per_batch}) cannot exceed rollout.prompts "
+                f"({self.rollout.prompts}): a batch is split into steps by whole groups"
+            )
+        return self

@@ -1,0 +1,107 @@
+"""The vocabulary: a problem, the turns of one attempt at it, and the group of all attempts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self, TypeAlias
+
+Message: TypeAlias = dict[str, Any]
+Outcome: TypeAlias = Literal["completed", "truncated", "censored"]
+CensorReason: TypeAlias = Literal["timeout", "infrastructure", "declared", "judge", "unscored", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    id: str
+    prompt: str | Sequence[Message]
+    columns: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """One reply of the policy. It follows the first `parent_tokens` of turn `parent`, then `prompt_ids`."""
+
+    prompt_ids: tuple[int, ...]
+    completion_ids: tuple[int, ...]
+    logprobs: tuple[float, ...]  # the sampler's, after temperature
+    policy_version: int
+    parent: int | None = None
+    parent_tokens: int = 0
+    entropy: float | None = None  # summed over the sampled tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """A token sequence as the policy saw it, and the positions in it that the policy sampled."""
+
+    tokens: tuple[int, ...]
+    sampled: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    """What one attempt at one problem produced. Text is for graders and people; only ids are trained on."""
+
+    problem: Problem
+    sample: int
+    turns: tuple[Turn, ...]
+    messages: tuple[Message, ...]
+    outcome: Outcome
+    reason: CensorReason | None = None
+    details: str | None = None
+    rewards: Mapping[str, float | None] = field(default_factory=dict)  # None: it did not apply
+    reward: float | None = None  # the weighted sum
+    advantage: float | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)  # from reward functions' `log_extra`
+
+    @property
+    def censored(self) -> bool:
+        return self.outcome == "censored"
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(turn.completion_ids) for turn in self.turns)
+
+    @property
+    def policy_version(self) -> int | None:
+        """The oldest version that took part."""
+        return min((turn.policy_version for turn in self.turns), default=None)
+
+    def censor(self, reason: CensorReason, details: str) -> Self:
+        return replace(self, outcome="censored", reason=reason, details=details, reward=None, advantage=None)
+
+    def branches(self) -> list[Branch]:
+        """Every sampled token once, in the order of the turns, each in the context that it was drawn in."""
+        branches: list[Branch] = []
+        homes: list[int] = []  # the branch that holds each turn
+        for turn in self.turns:
+            kept = () if turn.parent is None else branches[homes[turn.parent]].tokens[: turn.parent_tokens]
+            context = kept + turn.prompt_ids
+            sampled = tuple(range(len(context), len(context) + len(turn.completion_ids)))
+            if branches and kept == branches[-1].tokens:
+                sampled = branches.pop().sampled + sampled
+            homes.append(len(branches))
+            branches.append(Branch(context + turn.completion_ids, sampled))
+        return branches
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The episodes of one problem, whose rewards are compared with one another."""
+
+    id: int  # unique among a run's training groups
+    episodes: tuple[Episode, ...]
+    metrics: tuple[tuple[str, float], ...] = ()  # from reward functions' `log_metric`
+
+    @property
+    def problem(self) -> Problem:
+        return self.episodes[0].problem
+
+    @property
+    def scored(self) -> list[Episode]:
+        return [episode for episode in self.episodes if not episode.censored]
+
+    @property
+    def tied(self) -> bool:
+        """Whether the rewards are equal, but for the rounding of their weighted sums."""
+        rewards = [episode.reward for episode in self.episodes if episode.reward is not None]
+        return len(rewards) < 2 or max(rewards) - min(rewards) <= 1e-14 * max(map(abs, rewards))

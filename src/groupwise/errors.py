@@ -1,0 +1,36 @@
+"""The errors that users meet, and help in wording them."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """The user's input is wrong. The message names the place and the mend, and needs no traceback."""
+
+
+class RunError(RuntimeError):
+    """The work failed. If users' code is the cause, its exception is `__cause__`."""
+
+
+class Censored(Exception):
+    """Raise it in your own code when an episode failed through no fault of the policy.
+
+    The episode is then left out of training, instead of counting as a wrong answer.
+    """
+
+
+def first_line(error: BaseException, limit: int = 300) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0][:limit] if lines else type(error).__name__
+
+
+def nearest(word: str, choices: Iterable[str], likeness: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(word.lower(), list(choices), 1, likeness)), None)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or lists them if none is near."""
+    choices = list(choices)
+    if match := nearest(word, choices):
+        return f'Did you mean "{match}"?'
+    return f"The choices are: {', '.join(choices)}." if choices else "There are none."

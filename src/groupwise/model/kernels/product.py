@@ -1,0 +1,144 @@
+"""The matrix product, and the linear layer built on it.
+
+The left matrix is read where it lies and only the right one is packed. A linear layer puts its weight on
+the left, so there is no packed copy of the weights to go stale or to take memory.
+"""
+
+from typing import Any
+
+import torch
+from numba import prange
+from torch import Tensor
+
+from groupwise.model.kernels.blocks import PANEL, clear, copy, multiply, release, scratch, transpose
+from groupwise.model.kernels.jit import kernel, routine, share, threads_for
+from groupwise.model.kernels.simd import LANES, Pointer, floats_at
+
+Matrix = tuple[int, int, int]  # address, row stride, column stride; one stride is 1
+
+_BLOCK_ROWS = 48
+_MAX_DEPTH = 768
+_PACKED_FLOATS = 112 * 1024  # the packed panels stay in the second-level cache
+
+
+@routine
+def _pack(source: Pointer, row: int, column: int, panels: Pointer, depth: int, columns: int) -> None:
+    if columns % LANES:
+        clear(panels + columns // PANEL * PANEL * depth, PANEL * depth)
+    if column == 1:
+        for step in range(depth):
+            for left in range(0, columns, PANEL):
+                target = panels + (left * depth + step * PANEL)
+                copy(source + (step * row + left), target, min(PANEL, columns - left), False)
+    else:
+        for left in range(0, columns, PANEL):
+            width = min(PANEL, columns - left)
+            transpose(source + left * column, column, panels + left * depth, PANEL, width, depth, False)
+
+
+@routine
+def _product_part(
+    a: Matrix, b: Matrix, c: Matrix, shape: tuple[int, int, int], add: bool, part: int, parts: int
+) -> None:
+    rows, columns, depth = shape
+    column_parts = max(1, min(parts, columns // (4 * PANEL)))
+    while parts % column_parts:
+        column_parts -= 1
+    first_column, end_column = share(columns, part % column_parts, column_parts, LANES)
+    first_row, end_row = share(rows, part // column_parts, parts // column_parts, _BLOCK_ROWS)
+    # The cuts in the depth follow from the depth alone, which keeps the order of every sum fixed.
+    slices = (depth + _MAX_DEPTH - 1) // _MAX_DEPTH
+    owner, panels = scratch(_PACKED_FLOATS + _BLOCK_ROWS * (_MAX_DEPTH + LANES + PANEL))
+    block = panels + _PACKED_FLOATS
+    result = block + _BLOCK_ROWS * (_MAX_DEPTH + LANES)
+    for index in range(slices):
+        start, end = share(depth, index, slices, LANES)
+        steps, adding = end - start, add or index > 0
+        group = _PACKED_FLOATS // (steps * PANEL) * PANEL
+        for left in range(first_column, end_column, group):
+            group_width = min(group, end_column - left)
+            _pack(floats_at(b[0]) + (start * b[1] + left * b[2]), b[1], b[2], panels, steps, group_width)
+            for top in range(first_row, end_row, _BLOCK_ROWS):
+                height = min(_BLOCK_ROWS, end_row - top)
+                factor, row, step = floats_at(a[0]) + (top * a[1] + start * a[2]), a[1], a[2]
+                if step != 1:  # far-apart steps would evict one another from the cache
+                    for line in range(steps):
+                        copy(factor + line * step, block + line * _BLOCK_ROWS, height, False)
+                    factor, row, step = block, 1, _BLOCK_ROWS
+                for offset in range(0, group_width, PANEL):
+                    width, panel = min(PANEL, group_width - offset), panels + offset * steps
+                    target = floats_at(c[0]) + (top * c[1] + (left + offset) * c[2])
+                    if c[2] == 1 and width % LANES == 0:
+                        multiply(factor, row, step, panel, target, c[1], height, width, steps, adding)
+                        continue
+                    multiply(factor, row, step, panel, result, PANEL, height, width, steps, False)
+                    if c[2] == 1:
+                        for line in range(height):
+                            copy(result + line * PANEL, target + line * c[1], width, adding)
+                    else:
+                        transpose(result, PANEL, target, c[2], height, width, adding)
+    release(owner)
+
+
+@kernel
+def _product(a: Matrix, b: Matrix, c: Matrix, shape: tuple[int, int, int], add: bool, parts: int) -> None:
+    for part in prange(parts):
+        _product_part(a, b, c, shape, add, part, parts)
+
+
+def _matrix(tensor: Tensor) -> Matrix:
+    row, column = tensor.stride()
+    if tensor.dtype != torch.float32 or not tensor.is_cpu or 1 not in (row, column):
+        raise ValueError("the product needs fp32 CPU matrices whose rows or columns are contiguous")
+    return tensor.data_ptr(), row, column
+
+
+def product(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
+    """out = a @ b, or out += a @ b."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    if b.shape[0] != depth or out.shape != (rows, columns):
+        raise ValueError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)} into {tuple(out.shape)}")
+    if depth == 0:
+        return out if add else out.zero_()
+    parts = threads_for(rows * max(columns, LANES) * depth)
+    _product(_matrix(a), _matrix(b), _matrix(out), (rows, columns, depth), add, parts)
+    return out
+
+
+def _forward(inputs: Tensor, weight: Tensor) -> Tensor:
+    outputs, depth = weight.shape
+    if inputs.shape[-1] != depth or inputs.dtype != torch.float32:
+        raise ValueError(f"a layer of width {depth} got {inputs.dtype} inputs of shape {tuple(inputs.shape)}")
+    tokens = inputs.numel() // depth
+    result = torch.empty(*inputs.shape[:-1], outputs, dtype=torch.float32)
+    # Transposed by strides, not by views: this runs hundreds of times for each decoded token.
+    right, target = (inputs.data_ptr(), 1, depth), (result.data_ptr(), 1, outputs)
+    parts = threads_for(outputs * max(tokens, LANES) * depth)
+    _product(_matrix(weight), right, target, (outputs, tokens, depth), False, parts)
+    return result
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return _forward(inputs, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        inputs, weight = ctx.saved_tensors
+        rows = inputs.view(-1, weight.shape[1])
+        gradient = gradient.contiguous().view(-1, weight.shape[0])
+        for_inputs = for_weight = None
+        if ctx.needs_input_grad[0]:
+            for_inputs = product(gradient, weight, torch.empty_like(rows)).view_as(inputs)
+        if ctx.needs_input_grad[1]:
+            for_weight = product(gradient.T, rows, torch.empty_like(weight))
+        return for_inputs, for_weight
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The twin of `torch.nn.functional.linear`."""
+    apply = _Linear.apply if torch.is_grad_enabled() else _forward
+    result: Tensor = apply(inputs.contiguous(), weight)
+    return result if bias is None else result + bias

@@ -1,0 +1,118 @@
+"""Passes over the vocabulary: log-softmax, its gradient and drawing, all without a second copy."""
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from groupwise.model.kernels.functions import exp, lane_max, lane_sum, maximum, tanh
+from groupwise.model.kernels.jit import kernel, routine, share, threads_for
+from groupwise.model.kernels.simd import LANES, Pointer, floats_at, fma, lane, load_some, splat, store_some
+from groupwise.model.tree import Indices
+
+_LOWEST = -1e30
+# Sums leave the fp32 lanes for a double this often, which keeps a large vocabulary accurate.
+_RUN = 32 * LANES
+
+
+@routine
+def _mass(row: Pointer, start: int, end: int, shift: float) -> tuple[float, float]:
+    """The sums of e^z and of z e^z, with z = row - shift."""
+    mass, moment = splat(0.0), splat(0.0)
+    for index in range(start, end, LANES):
+        z = maximum(load_some(row + index, end - index, _LOWEST) - shift, _LOWEST)
+        weight = exp(z)
+        mass, moment = mass + weight, fma(weight, z, moment)
+    return lane_sum(mass), lane_sum(moment)
+
+
+@kernel
+def _normalise(
+    logits: int, summary: int, rows: int, width: int, scale: float, cap: float, parts: int
+) -> None:
+    for part in prange(parts):
+        first, end = share(rows, part, parts, 1)
+        for number in range(first, end):
+            row, peaks = floats_at(logits) + number * width, splat(_LOWEST)
+            for index in range(0, width, LANES):
+                z = load_some(row + index, width - index, 0.0) * scale
+                store_some(row + index, width - index, tanh(z * (1 / cap)) * cap if cap > 0 else z)
+                peaks = maximum(peaks, load_some(row + index, width - index, _LOWEST))
+            peak, mass, moment = lane_max(peaks), 0.0, 0.0
+            for start in range(0, width, _RUN):
+                more_mass, more_moment = _mass(row, start, min(start + _RUN, width), peak)
+                mass, moment = mass + more_mass, moment + more_moment
+            log_mass = np.log(mass)
+            for index in range(0, width, LANES):
+                store_some(
+                    row + index, width - index, load_some(row + index, width - index, 0.0) - peak - log_mass
+                )
+            floats_at(summary)[2 * number] = peak + log_mass
+            floats_at(summary)[2 * number + 1] = log_mass - moment / mass
+
+
+def log_softmax_(logits: Tensor, scale: float, cap: float) -> tuple[Tensor, Tensor]:
+    rows, width = logits.shape
+    summary = logits.new_empty(rows, 2)
+    _normalise(logits.data_ptr(), summary.data_ptr(), rows, width, scale, cap, threads_for(20 * rows * width))
+    return summary[:, 0], summary[:, 1]
+
+
+@kernel
+def _spread(logprobs: int, factors: int, shifts: int, rows: int, width: int, cap: float, parts: int) -> None:
+    for part in prange(parts):
+        first, end = share(rows, part, parts, 1)
+        for number in range(first, end):
+            row = floats_at(logprobs) + number * width
+            for index in range(0, width, LANES):
+                logprob = load_some(row + index, width - index, 0.0)
+                slope = exp(logprob) * floats_at(factors)[number]
+                if cap > 0:
+                    squashed = (logprob + floats_at(shifts)[number]) * (1 / cap)
+                    slope = slope * (1.0 - squashed * squashed)
+                store_some(row + index, width - index, slope)
+
+
+def spread_(logprobs: Tensor, factors: Tensor, shifts: Tensor, cap: float) -> None:
+    (rows, width), factors, shifts = logprobs.shape, factors.contiguous(), shifts.contiguous()
+    addresses = logprobs.data_ptr(), factors.data_ptr(), shifts.data_ptr()
+    _spread(*addresses, rows, width, cap, threads_for(20 * rows * width))
+
+
+@routine
+def _invert(row: Pointer, width: int, uniform: float) -> int:
+    """The first token at which the running sum of probabilities passes `uniform`."""
+    below, found, before = 0.0, 0, 0.0
+    for start in range(0, width, _RUN):
+        mass = _mass(row, start, min(start + _RUN, width), 0.0)[0]
+        if mass > 0:
+            found, before = start, below
+        below += mass
+        if below > uniform:
+            break
+    # If rounding leaves the sum short of the draw, the last possible token takes it.
+    token = found
+    for index in range(found, min(found + _RUN, width), LANES):
+        weights = exp(load_some(row + index, width - index, _LOWEST))
+        for offset in range(LANES):
+            if lane(weights, offset) > 0:
+                token, before = index + offset, before + lane(weights, offset)
+                if before > uniform:
+                    return token
+    return token
+
+
+@kernel
+def _draw(
+    logprobs: int, width: int, rows: Indices, uniforms: np.ndarray, tokens: Indices, parts: int
+) -> None:
+    for part in prange(parts):
+        first, end = share(len(rows), part, parts, 1)
+        for index in range(first, end):
+            tokens[index] = _invert(floats_at(logprobs) + rows[index] * width, width, uniforms[index])
+
+
+def draw(logprobs: Tensor, rows: Indices, uniforms: np.ndarray) -> Tensor:
+    tokens, width = np.empty_like(rows), logprobs.shape[1]
+    _draw(logprobs.data_ptr(), width, rows, uniforms, tokens, threads_for(20 * len(rows) * width))
+    return torch.from_numpy(tokens)

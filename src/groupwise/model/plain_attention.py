@@ -1,0 +1,96 @@
+"""Attention over spans in plain PyTorch, for any device: spans of like size are padded into batches."""
+
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from groupwise.model.tree import Spans
+
+_PIECE_TOKENS = 256
+_BATCH_KEYS = 1 << 17
+_BATCH_SCORES = 1 << 22
+
+
+@dataclass(frozen=True)
+class _Batch:
+    queries: Tensor  # [pieces, queries]: tokens, padded by repeating the last
+    keys: Tensor  # [pieces, keys]: slots, padded likewise
+    offsets: Tensor  # [pieces, queries]: where among the piece's keys each query itself stands
+
+
+@dataclass(frozen=True)
+class _Plan:
+    batches: list[_Batch]
+    order: Tensor  # for each token, its row among the batches' padded results
+
+
+# Every layer of a forward pass, and of its backward pass, shares one plan for each window.
+_plans: WeakKeyDictionary[Spans, dict[int | None, _Plan]] = WeakKeyDictionary()
+
+
+def _make_plan(spans: Spans, window: int | None, device: torch.device) -> _Plan:
+    by_size: dict[tuple[int, int], list[tuple[int, int, int, int]]] = {}
+    for first, tokens, path, position in spans.table.tolist():
+        for done in range(0, tokens, _PIECE_TOKENS):
+            queries = min(_PIECE_TOKENS, tokens - done)
+            lowest = max(0, position + done - window + 1) if window else 0
+            keys = position + done + queries - lowest
+            size = (queries - 1).bit_length(), (keys - 1).bit_length()
+            by_size.setdefault(size, []).append((first + done, queries, path + lowest, keys))
+    batches, order, rows = [], np.empty(len(spans.slots), dtype=np.int64), 0
+    for (query_bits, key_bits), pieces in by_size.items():
+        most = max(1, min(_BATCH_KEYS >> key_bits, _BATCH_SCORES >> (query_bits + key_bits)))
+        for start in range(0, len(pieces), most):
+            first, queries, path, keys = np.array(pieces[start : start + most]).T[:, :, None]
+            steps = np.minimum(np.arange(queries.max()), queries - 1)
+            slots = spans.paths[path + np.minimum(np.arange(keys.max()), keys - 1)]
+            real = np.arange(queries.max()) < queries
+            order[(first + steps)[real]] = rows + np.flatnonzero(real)
+            rows += steps.size
+            arrays = first + steps, slots, keys - queries + steps
+            batches.append(_Batch(*(torch.from_numpy(array).to(device) for array in arrays)))
+    return _Plan(batches, torch.from_numpy(order).to(device))
+
+
+def _take(tensor: Tensor, index: Tensor) -> Tensor:
+    return tensor.index_select(0, index.flatten()).view(*index.shape, *tensor.shape[1:]).transpose(1, 2)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, batch: _Batch, scale: float, window: int | None, cap: float | None
+) -> Tensor:
+    group = q.shape[1] // k.shape[1]
+    q, k, v = _take(q, batch.queries), _take(k, batch.keys), _take(v, batch.keys)
+    distance = batch.offsets[:, None, :, None] - torch.arange(k.shape[2], device=k.device)
+    visible = (distance >= 0) & (distance < window) if window else distance >= 0
+    # Heads that share keys become more queries, so that the keys are not repeated.
+    q, visible = q.unflatten(1, (-1, group)).flatten(2, 3), visible.repeat(1, 1, group, 1)
+    if cap:
+        scores = torch.tanh(q @ k.transpose(2, 3) * (scale / cap)) * cap
+        out = scores.masked_fill(~visible, -torch.inf).float().softmax(-1).to(v.dtype) @ v
+    else:
+        out = scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale)
+    result: Tensor = out.unflatten(2, (group, -1)).flatten(1, 2).transpose(1, 2).flatten(0, 1)
+    return result
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, window: int | None, cap: float | None
+) -> Tensor:
+    """q: [tokens, heads, width], k and v: [slots, key heads, width]. The result is shaped like q."""
+    plans = _plans.setdefault(spans, {})
+    if window not in plans:
+        plans[window] = _make_plan(spans, window, q.device)
+    results = [
+        # Keeping the gathered keys for the backward pass would take memory quadratic in the length.
+        checkpoint(_attend, q, k, v, batch, scale, window, cap, use_reentrant=False, preserve_rng_state=False)
+        if torch.is_grad_enabled()
+        else _attend(q, k, v, batch, scale, window, cap)
+        for batch in plans[window].batches
+    ]
+    return torch.cat(results).index_select(0, plans[window].order)

@@ -1,0 +1,1 @@
+"""Advantages, surrogates, aggregation and the gate audit: pure functions."""

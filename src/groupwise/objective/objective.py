@@ -1,0 +1,45 @@
+"""The objective of one step: each token's pull on its log-probability, and the sums that are logged."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+
+from groupwise.config.schema import Config
+from groupwise.objective.selection import select_surrogate
+from groupwise.objective.surrogates import SURROGATES, Surrogate, Tokens
+
+
+@dataclass(frozen=True)
+class Objective:
+    chosen: str
+    surrogates: dict[str, Surrogate]  # all are audited, and the chosen one trains
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        name, surrogate = select_surrogate(config.objective.surrogate)
+        return cls(name, {other: kind() for other, kind in SURROGATES.items()} | {name: surrogate})
+
+    def evaluate(
+        self, tokens: Tokens, shares: Tensor, audit_shares: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss's gradient at each log-probability, and sums that add up over micro-batches."""
+        active = tokens.advantage != 0
+        audit_shares = audit_shares * active
+        weights = {name: surrogate.weight(tokens) for name, surrogate in self.surrogates.items()}
+        weight = weights[self.chosen]
+        sums = {
+            "loss": -(self.surrogates[self.chosen].objective(tokens, weight) * shares).sum(),
+            "gated_tokens": ((weight == 0) & active).sum(),
+            "audit/mass": audit_shares.sum(),
+        }
+        for name, audited in weights.items():
+            sums[f"audit/{name}/gated"] = (audit_shares * (audited == 0)).sum()
+            sums[f"audit/{name}/weight"] = (audit_shares * audited).sum()
+        return -weight * tokens.advantage * shares, sums
+
+    def audit(self, sums: dict[str, float]) -> dict[str, float | None]:
+        """The step's gate audit, from the sums over its micro-batches."""
+        mass = sums.get("audit/mass", 0.0)
+        keys = [f"audit/{name}/{figure}" for name in self.surrogates for figure in ("gated", "weight")]
+        return {"audit/mass": mass} | {key: sums[key] / mass if mass else None for key in keys}

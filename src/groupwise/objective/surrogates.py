@@ -1,0 +1,149 @@
+"""The surrogate losses. Each has the gradient -w * A * grad(log p), so each is given by its weight w.
+
+Beside w stands the objective as it was published, which is only ever logged.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Self
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from torch import Tensor
+
+from groupwise.config.schema import Table
+
+_LOG_RATIO_LIMIT = 20.0
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Sampled tokens of whole episodes, as detached tensors of shape [tokens]."""
+
+    logp: Tensor  # the learner's, now
+    logq: Tensor  # the sampler's
+    advantage: Tensor
+    episode_index: Tensor  # rising from 0
+    lengths: Tensor  # [episodes]
+
+    @cached_property
+    def log_ratio(self) -> Tensor:
+        return (self.logp - self.logq).clamp(-_LOG_RATIO_LIMIT, _LOG_RATIO_LIMIT)
+
+    @cached_property
+    def ratio(self) -> Tensor:
+        return self.log_ratio.exp()
+
+    def episode_means(self, values: Tensor) -> Tensor:
+        return values.new_zeros(len(self.lengths)).index_add_(0, self.episode_index, values) / self.lengths
+
+
+class Surrogate(Table):
+    def weight(self, tokens: Tokens) -> Tensor:
+        raise NotImplementedError
+
+    def objective(self, tokens: Tokens, weight: Tensor) -> Tensor:
+        """Minus the loss of each token."""
+        return weight * tokens.advantage
+
+
+class Ppo(Surrogate):
+    low: Annotated[float, Field(ge=0, le=1)] = 0.2
+    high: NonNegativeFloat = 0.2
+
+    def ratio(self, tokens: Tokens) -> Tensor:
+        return tokens.ratio
+
+    def weight(self, tokens: Tokens) -> Tensor:
+        ratio, advantage = self.ratio(tokens), tokens.advantage
+        gated = ((advantage > 0) & (ratio > 1 + self.high)) | ((advantage < 0) & (ratio < 1 - self.low))
+        return ratio.masked_fill(gated, 0)
+
+    def objective(self, tokens: Tokens, weight: Tensor) -> Tensor:
+        ratio = self.ratio(tokens)
+        return torch.minimum(
+            ratio * tokens.advantage, ratio.clamp(1 - self.low, 1 + self.high) * tokens.advantage
+        )
+
+
+class Dapo(Ppo):
+    high: NonNegativeFloat = 0.28
+
+
+class Gspo(Ppo):
+    low: Annotated[float, Field(ge=0, le=1)] = 3e-4
+    high: NonNegativeFloat = 4e-4
+
+    def ratio(self, tokens: Tokens) -> Tensor:
+        return tokens.episode_means(tokens.log_ratio).exp()[tokens.episode_index]
+
+
+class Cispo(Surrogate):
+    min: NonNegativeFloat = 0.5
+    max: PositiveFloat = 5.0
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min >= self.max:
+            raise ValueError("min must be below max")
+        return self
+
+    def weight(self, tokens: Tokens) -> Tensor:
+        return tokens.ratio.clamp(self.min, self.max)
+
+    def objective(self, tokens: Tokens, weight: Tensor) -> Tensor:
+        return weight * tokens.advantage * tokens.logp
+
+
+class Glm5(Cispo):
+    def weight(self, tokens: Tokens) -> Tensor:
+        return tokens.ratio.masked_fill((tokens.ratio <= self.min) | (tokens.ratio >= self.max), 0)
+
+
+class Sapo(Surrogate):
+    tau_pos: PositiveFloat = 1.0
+    tau_neg: PositiveFloat = 1.05
+
+    def _tau(self, tokens: Tokens) -> Tensor:
+        return torch.full_like(tokens.ratio, self.tau_neg).masked_fill(tokens.advantage > 0, self.tau_pos)
+
+    def weight(self, tokens: Tokens) -> Tensor:
+        shifted = self._tau(tokens) * (tokens.ratio - 1)
+        return 4 * shifted.sigmoid() * (-shifted).sigmoid() * tokens.ratio
+
+    def objective(self, tokens: Tokens, weight: Tensor) -> Tensor:
+        tau = self._tau(tokens)
+        return 4 / tau * (tau * (tokens.ratio - 1)).sigmoid() * tokens.advantage
+
+
+class Dppo(Surrogate):
+    delta: NonNegativeFloat = 0.15
+
+    def divergence(self, tokens: Tokens) -> Tensor:
+        return (tokens.logp.exp() - tokens.logq.exp()).abs()
+
+    def weight(self, tokens: Tokens) -> Tensor:
+        moving_away = tokens.advantage * (tokens.logp - tokens.logq) > 0
+        return tokens.ratio.masked_fill(moving_away & (self.divergence(tokens) > self.delta), 0)
+
+
+class DppoKl(Dppo):
+    delta: NonNegativeFloat = 0.05
+
+    def divergence(self, tokens: Tokens) -> Tensor:
+        # A probability that rounds to 1 must not make the divergence infinite.
+        not_p, not_q = -tokens.logp.expm1(), -tokens.logq.expm1()
+        rest = torch.xlogy(not_q, not_q) - not_q * not_p.clamp(min=1e-30).log()
+        return tokens.logq.exp() * (tokens.logq - tokens.logp) + rest
+
+
+SURROGATES: dict[str, type[Surrogate]] = {
+    "ppo": Ppo,
+    "dapo": Dapo,
+    "cispo": Cispo,
+    "glm5": Glm5,
+    "sapo": Sapo,
+    "dppo": Dppo,
+    "dppo-kl": DppoKl,
+    "gspo": Gspo,
+}

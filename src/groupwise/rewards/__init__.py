@@ -1,0 +1,1 @@
+"""Rewards: the built-in graders, and calling users' functions as TRL does."""

@@ -1,0 +1,141 @@
+"""One reward function, called by TRL's convention."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+from groupwise.episodes import Episode
+from groupwise.errors import UsageError, nearest, suggest
+
+_PROVIDED = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "messages",
+    "folder",
+    "trainer_state",
+    "log_extra",
+    "log_metric",
+)
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """The fields of the Hugging Face class that reward functions use for schedules."""
+
+    global_step: int = 0
+    max_steps: int = 0
+    epoch: float = 0.0
+
+
+@dataclass
+class Notes:
+    """What one call logged."""
+
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics.append((str(name), float(value)))
+
+    def log_extra(self, column: str, values: Sequence[Any]) -> None:
+        self.columns.setdefault(str(column), []).extend(values)
+
+
+def _completion(episode: Episode) -> Any:
+    """A string for a string prompt, and a list of messages for a chat."""
+    reply = episode.messages[-1]
+    return reply["content"] if isinstance(episode.problem.prompt, str) else [reply]
+
+
+@dataclass(frozen=True)
+class Reward:
+    name: str
+    function: Callable[..., Any]
+    weight: float = 1.0
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def _signature(self) -> tuple[dict[str, inspect.Parameter], bool]:
+        """The parameters that can be passed by name, and whether any others are taken."""
+        try:
+            listed = list(inspect.signature(self.function).parameters.values())
+        except ValueError:  # compiled functions may have none
+            return {}, True
+        named = {
+            item.name: item for item in listed if item.kind not in (item.VAR_KEYWORD, item.VAR_POSITIONAL)
+        }
+        return named, any(item.kind is item.VAR_KEYWORD for item in listed)
+
+    def check(self, columns: Collection[str]) -> None:
+        """Refuse a function that the data and the config cannot feed, without calling it."""
+        named, takes_any = self._signature
+        offered = [*_PROVIDED, *columns, *self.parameters]
+        for name, parameter in named.items():
+            if parameter.default is parameter.empty and name not in offered:
+                raise UsageError(
+                    f'The reward "{self.name}" needs the argument "{name}", which is neither a column of the '
+                    f"data nor one of the standard arguments. {suggest(name, offered)}"
+                )
+        settable = ["weight", "function", *(name for name in named if name not in _PROVIDED)]
+        is_built_in = getattr(self.function, "__module__", "").startswith("groupwise.")
+        for key in self.parameters:
+            # **kwargs would swallow a misspelt key without a word.
+            if key not in named and (not takes_any or is_built_in or nearest(key, settable, 0.8)):
+                raise UsageError(f"rewards.{self.name}.{key}: unknown key. {suggest(key, settable)}")
+
+    def arguments(self, episodes: Sequence[Episode], state: TrainerState, notes: Notes) -> dict[str, Any]:
+        columns = episodes[0].problem.columns
+        lists = {name: [value] * len(episodes) for name, value in columns.items()} | {
+            "prompts": [episode.problem.prompt for episode in episodes],
+            "completions": [_completion(episode) for episode in episodes],
+            "completion_ids": [
+                [token for turn in episode.turns for token in turn.completion_ids] for episode in episodes
+            ],
+            "messages": [list(episode.messages) for episode in episodes],
+            "folder": [None] * len(episodes),
+        }
+        named, takes_any = self._signature
+        # Copies, so that a function which edits its arguments cannot change the data or the record.
+        values: dict[str, Any] = {
+            name: [copy.deepcopy(item) if isinstance(item, list | dict) else item for item in items]
+            for name, items in lists.items()
+            if takes_any or name in named
+        }
+        hooks = {"trainer_state": state, "log_extra": notes.log_extra, "log_metric": notes.log_metric}
+        return (
+            values
+            | {name: hook for name, hook in hooks.items() if takes_any or name in named}
+            | {**self.parameters}
+        )
+
+    def read(self, result: Any, count: int) -> list[float | None]:
+        """The scores in what the function returned."""
+        result = result.tolist() if hasattr(result, "tolist") else result
+        if result is None:
+            return [None] * count
+        if not isinstance(result, list | tuple) or len(result) != count:
+            got = f"a list of length {len(result)}" if isinstance(result, list | tuple) else f"{result!r:.60}"
+            raise UsageError(
+                f'The reward "{self.name}" returned {got} for {count} completion{"s" * (count > 1)}. '
+                "It must return a list with one number, or None, for each completion."
+            )
+        return [self._number(value) for value in result]
+
+    def _number(self, value: Any) -> float | None:
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if value is None:
+            return None
+        if not isinstance(value, Real) and not hasattr(value, "__float__"):
+            raise UsageError(
+                f'The reward "{self.name}" returned {value!r:.60} where a number or None belongs.'
+            )
+        try:
+            return float(value)
+        except OverflowError:
+            return math.inf

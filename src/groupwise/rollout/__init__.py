@@ -1,0 +1,1 @@
+"""Running episodes: sampling, grading, deadlines and censoring."""

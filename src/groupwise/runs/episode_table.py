@@ -1,0 +1,98 @@
+"""Episodes as rows of a Parquet file."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from groupwise.episodes import Episode, Group, Message
+from groupwise.runs.files import atomically, storable, to_json
+
+_TURN = pa.struct(
+    {
+        "parent": pa.int32(),
+        "parent_tokens": pa.int32(),
+        "prompt_ids": pa.list_(pa.int32()),
+        "completion_ids": pa.list_(pa.int32()),
+        "logprobs": pa.list_(pa.float32()),
+        "policy_version": pa.int32(),
+    }
+)
+# `extra` holds a message's other keys, such as tool calls, as JSON.
+_MESSAGE = pa.struct({"role": pa.string(), "content": pa.string(), "extra": pa.string()})
+
+
+def _schema(reward_names: Sequence[str]) -> Any:
+    return pa.schema(
+        {
+            "batch": pa.int64(),
+            "step": pa.int64(),
+            "group": pa.int64(),
+            "problem_id": pa.string(),
+            "problem": pa.string(),  # JSON, because users' columns can have any types
+            "sample": pa.int64(),
+            "outcome": pa.string(),
+            "reason": pa.string(),
+            "details": pa.string(),
+            "reward": pa.float64(),
+            "rewards": pa.struct(dict.fromkeys(reward_names, pa.float64())),
+            "advantage": pa.float64(),
+            "policy_version": pa.int64(),
+            "messages": pa.list_(_MESSAGE),
+            "turns": pa.list_(_TURN),
+            "extra": pa.string(),
+        }
+    )
+
+
+def _message(message: Message) -> dict[str, str | None]:
+    others = {key: value for key, value in message.items() if key not in ("role", "content")}
+    role, content = storable(message["role"]), storable(message["content"])
+    return {"role": role, "content": content, "extra": to_json(others) if others else None}
+
+
+def _row(episode: Episode) -> dict[str, Any]:
+    return {
+        "problem_id": episode.problem.id,
+        "sample": episode.sample,
+        "outcome": episode.outcome,
+        "reason": episode.reason,
+        "details": episode.details and storable(episode.details),
+        "reward": episode.reward,
+        "rewards": dict(episode.rewards),
+        "advantage": episode.advantage,
+        "policy_version": episode.policy_version,
+        "messages": [_message(message) for message in episode.messages],
+        "turns": [{name: getattr(turn, name) for name in _TURN.names} for turn in episode.turns],
+        "extra": to_json(episode.extra) if episode.extra else None,
+    }
+
+
+def write_episodes(
+    path: Path, batch: int | None, steps: Mapping[int, Sequence[Group]], reward_names: Sequence[str]
+) -> None:
+    rows = []
+    for step, groups in steps.items():
+        for group in groups:
+            shared = {
+                "batch": batch,
+                "step": step,
+                "group": group.id,
+                "problem": to_json(group.problem.columns),
+            }
+            rows += [shared | _row(episode) for episode in group.episodes]
+    with atomically(path) as draft:
+        pq.write_table(pa.Table.from_pylist(rows, _schema(reward_names)), draft, compression="zstd")
+
+
+def read_episodes(path: Path) -> list[dict[str, Any]]:
+    """The rows, with their JSON columns decoded."""
+    rows: list[dict[str, Any]] = pq.ParquetFile(path).read().to_pylist()
+    for row in rows:
+        row["problem"], row["extra"] = json.loads(row["problem"]), json.loads(row["extra"] or "{}")
+        for message in row["messages"]:
+            message.update(json.loads(message.pop("extra") or "{}"))
+    return rows

@@ -1,0 +1,82 @@
+"""Reading a run folder."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from groupwise.errors import UsageError
+from groupwise.runs.files import FORMAT_VERSION
+
+
+def _parse(text: bytes, place: object) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{place} is damaged: {error}") from error
+    if not isinstance(value, dict):
+        raise UsageError(f"{place} is damaged: it should hold a JSON object.")
+    return value
+
+
+class Run:
+    """A run folder, finished or not. Each property reads the folder as it is now."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).absolute()
+        if not (self.folder / "run.json").is_file():
+            raise UsageError(f"{folder} is not a run folder: it has no run.json.")
+        version = self.record.get("format_version")
+        if not isinstance(version, int) or version > FORMAT_VERSION:
+            raise UsageError(
+                f"{folder} has format version {version}, and this groupwise reads up to {FORMAT_VERSION}. "
+                "Upgrade groupwise."
+            )
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The content of `run.json`."""
+        return _parse((self.folder / "run.json").read_bytes(), self.folder / "run.json")
+
+    @property
+    def status(self) -> str:
+        """One of running, completed, interrupted and failed. A killed run still says running."""
+        return str(self.record["status"])
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """A row a step."""
+        path = self.folder / "metrics.jsonl"
+        # What follows the last newline is a row that is still being written.
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        return [
+            _parse(line, f"{path}, line {number}") for number, line in enumerate(lines, 1) if line.strip()
+        ]
+
+    @property
+    def evals(self) -> list[dict[str, Any]]:
+        """The held-out evaluations, by step."""
+        found = [_parse(path.read_bytes(), path) for path in self.folder.glob("evals/step-*.json")]
+        return sorted(found, key=lambda evaluation: evaluation["step"])
+
+    @property
+    def rollouts(self) -> list[dict[str, Any]]:
+        """A row a training episode. For a long run, `iter_rollouts` takes less memory."""
+        return list(self.iter_rollouts())
+
+    def iter_rollouts(self) -> Iterator[dict[str, Any]]:
+        from groupwise.runs.episode_table import read_episodes
+
+        for path in sorted(
+            self.folder.glob("rollouts/batch-*.parquet"), key=lambda path: (len(path.name), path)
+        ):
+            yield from read_episodes(path)
+
+    @property
+    def model_path(self) -> Path | None:
+        """The folder for `from_pretrained`, or None if no model was saved."""
+        return self.folder / "model" if (self.folder / "model").is_dir() else None

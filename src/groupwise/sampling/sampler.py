@@ -1,0 +1,36 @@
+"""What the rollout runner needs of a sampler."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: tuple[int, ...]
+    max_tokens: int
+    temperature: float  # 0 for greedy
+    key: int  # of the stream of random numbers; position n of the reply takes the nth
+    version: int  # of the policy
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Completion:
+    ids: tuple[int, ...]  # with the stop token
+    logprobs: tuple[float, ...]
+    text: str  # up to the end of the stop string
+    truncated: bool
+    version: int
+    entropy: float | None = None  # summed over the tokens
+
+
+class Sampler(Protocol):
+    def submit(self, request: Request) -> Future[Completion]:
+        """Safe on any thread. Cancelling the future frees the request's slots."""
+
+    def step(self) -> bool:
+        """Do a little work, on the thread that owns the model. False if there was none."""
+
+    def publish(self, version: int) -> None:
+        """The learner's weights are now this version of the policy."""

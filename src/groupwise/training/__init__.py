@@ -1,0 +1,1 @@
+"""Training: the learner, the loop and evaluation."""

@@ -1,0 +1,30 @@
+"""Saying early why a run cannot learn."""
+
+from collections.abc import Sequence
+
+from groupwise.config.schema import Config
+from groupwise.episodes import Group
+
+
+def first_batch_warnings(groups: Sequence[Group], config: Config) -> list[str]:
+    scored = [episode for group in groups for episode in group.scored]
+    warnings = []
+    if scored and all(episode.outcome == "truncated" for episode in scored):
+        longest = max(episode.sampled_tokens for episode in scored)
+        setting = "rollout.max_tokens" if longest >= config.rollout.max_tokens else "rollout.max_context"
+        effect = (
+            ", and objective.mask_truncated leaves them all out" if config.objective.mask_truncated else ""
+        )
+        warnings.append(
+            f"Every reply of the first batch was truncated, at {longest} tokens or fewer{effect}. "
+            f"Raise {setting}, or set rollout.stop."
+        )
+    if scored and all(group.tied for group in groups):
+        rewards = {episode.reward for episode in scored}
+        which = f"every reward is {scored[0].reward:g}" if len(rewards) == 1 else "equal rewards within each"
+        warnings.append(
+            f"Every group of the first batch is tied ({which}), so it teaches nothing. Check the reward "
+            "against the replies in rollouts/, raise rollout.group_size or rollout.temperature, or use "
+            "problems that the model sometimes solves."
+        )
+    return warnings

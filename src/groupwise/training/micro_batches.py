@@ -1,0 +1,72 @@
+"""Cutting a step's episodes into micro-batches by the tokens that will really be computed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from groupwise.model.backend import Scored
+from groupwise.model.tree import Indices, common_prefix, prefix_order
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """An episode, as the learner sees it."""
+
+    sequences: Sequence[Scored]
+    logq: Sequence[float]
+    advantage: float
+    share: float  # of each token in the loss
+    audit_share: float
+    on_policy: bool  # sampled with the very weights that the learner has now
+
+    @property
+    def prompt(self) -> Indices:
+        return self.sequences[0].tokens[: self.sequences[0].positions[0]]
+
+
+@dataclass
+class MicroBatch:
+    shares_prefixes: bool
+    examples: list[Example] = field(default_factory=list)
+    tokens: int = 0
+    _rows: int = 0
+    _last: Indices | None = None
+
+    def growth(self, examples: Sequence[Example]) -> tuple[int, int]:
+        """At most how many tokens it would have with these too, and how many the first would share."""
+        rows = [sequence.inputs for example in examples for sequence in example.sequences]
+        if not self.shares_prefixes:
+            width = max(self.tokens // max(1, self._rows), *map(len, rows))
+            return width * (self._rows + len(rows)), 0
+        before = [rows[0][:0] if self._last is None else self._last, *rows]
+        shared = [common_prefix(*pair) for pair in zip(before, rows, strict=False)]
+        return self.tokens + sum(map(len, rows)) - sum(shared), shared[0]
+
+    def add(self, example: Example) -> None:
+        self.tokens = self.growth([example])[0]
+        self.examples.append(example)
+        self._rows += len(example.sequences)
+        self._last = example.sequences[-1].inputs
+
+
+def plan_micro_batches(examples: Sequence[Example], target: int, shares_prefixes: bool) -> list[MicroBatch]:
+    """An episode is never split. A micro-batch above the target needs activation checkpointing."""
+    if shares_prefixes:
+        ordered = [
+            examples[index] for index in prefix_order([example.sequences[0].tokens for example in examples])
+        ]
+    else:
+        ordered = sorted(examples, key=lambda example: len(example.sequences[0].tokens))
+    batches = [MicroBatch(shares_prefixes)]
+    for _, members in groupby(ordered, key=lambda example: example.prompt.tobytes()):
+        group = list(members)
+        # A cut inside a group computes its prompt twice.
+        if shares_prefixes and MicroBatch(True).growth(group)[0] <= target < batches[-1].growth(group)[0]:
+            batches.append(MicroBatch(True))
+        for example in group:
+            tokens, shared = batches[-1].growth([example])
+            # Checkpointing costs less than computing a long prefix again for every few replies.
+            if tokens > target + (shared if 2 * shared > target else 0):
+                batches.append(MicroBatch(shares_prefixes))
+            batches[-1].add(example)
+    return [batch for batch in batches if batch.examples]

@@ -1,0 +1,61 @@
+"""AdamW over fp32 master weights, with clipping, and a guard against gradients that are not finite."""
+
+import logging
+import math
+
+import torch
+from torch import Tensor, nn
+
+from groupwise.config.schema import TrainConfig
+from groupwise.errors import RunError
+
+log = logging.getLogger(__name__)
+
+_MOST_SKIPPED_IN_A_ROW = 3
+
+
+def _norm(gradients: list[Tensor]) -> float:
+    # Row by row: one fp32 sum over a whole embedding matrix loses digits.
+    rows = torch.cat([torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients])
+    return float(torch.linalg.vector_norm(rows.cpu().double()))
+
+
+class Optimiser:
+    def __init__(self, model: nn.Module, settings: TrainConfig) -> None:
+        self.parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        self._max_norm = settings.max_grad_norm
+        # As in the Hugging Face trainer, biases and norms do not decay.
+        groups = [
+            {"params": [value for value in self.parameters.values() if (value.ndim > 1) == decays]}
+            | {"weight_decay": settings.weight_decay if decays else 0.0}
+            for decays in (True, False)
+        ]
+        self.adamw = torch.optim.AdamW(groups, betas=settings.betas, fused=True)
+        self.skipped = self.skipped_in_a_row = 0
+
+    def step(self, learning_rate: float) -> float | None:
+        """Apply and clear the gradients. Returns their norm before clipping, or None if it is not finite."""
+        gradients = []
+        for parameter in self.parameters.values():
+            # AdamW would pass over a missing gradient, so that skipping tied groups would change the result.
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            gradients.append(parameter.grad)
+        norm = _norm(gradients)
+        if math.isfinite(norm):
+            if norm > self._max_norm:
+                torch._foreach_mul_(gradients, self._max_norm / norm)
+            for group in self.adamw.param_groups:
+                group["lr"] = learning_rate
+            self.adamw.step()
+        self.adamw.zero_grad()
+        self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
+        if not self.skipped_in_a_row:
+            return norm
+        self.skipped += 1
+        if self.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+            raise RunError(
+                f"The gradient was not finite in {self.skipped_in_a_row} steps in a row. Look at the scale "
+                "of the rewards and at any surrogate of your own, or lower train.learning_rate."
+            )
+        log.warning("The gradient was not finite, so this step left the weights as they were.")
+        return None

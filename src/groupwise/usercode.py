@@ -1,0 +1,95 @@
+"""Finding users' functions from `file.py:name` and `package.module:name`."""
+
+import functools
+import hashlib
+import importlib
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from groupwise.errors import UsageError, first_line, suggest
+
+
+def is_reference(text: str) -> bool:
+    return ":" in text or text.endswith(".py")
+
+
+@contextmanager
+def _importable(folder: Path) -> Iterator[None]:
+    """Let users' code import its neighbours, as it could if it were run as a script."""
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _run_file(path: Path) -> ModuleType:
+    source = path.read_bytes()
+    # One module a version of the file: its functions share their state, and an edit in a notebook is seen.
+    name = f"{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            with _importable(path.parent):
+                exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def load_function(reference: str, key: str) -> Callable[..., Any]:
+    """The callable that a config's `key` refers to."""
+    home, _, name = reference.rpartition(":")
+    if not home or not name.isidentifier():
+        raise UsageError(f'{key}: "{reference}" should look like file.py:name or package.module:name.')
+    if home.endswith(".py") and not Path(home).is_file():
+        raise UsageError(f"{key}: the file {home} does not exist.")
+    try:
+        if home.endswith(".py"):
+            module = _run_file(Path(home).resolve())
+        else:
+            with _importable(Path.cwd()):
+                module = importlib.import_module(home)
+    except (Exception, SystemExit) as error:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == home
+        ]
+        place = f"{home}, line {lines[-1]}" if lines else home
+        raise UsageError(
+            f"{key}: cannot load {place}: {type(error).__name__}: {first_line(error)}"
+        ) from error
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        offered = [known for known, value in vars(module).items() if callable(value) and known[0] != "_"]
+        raise UsageError(f'{key}: {home} has no function "{name}". {suggest(name, offered)}')
+    return function
+
+
+def _unwrapped(function: Callable[..., Any]) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function if hasattr(function, "__name__") else type(function)
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    name: str = getattr(function, "__name__", None) or _unwrapped(function).__name__
+    return name.strip("<>")
+
+
+def code_hash(function: Callable[..., Any]) -> str | None:
+    """The SHA-256 of the file that defines a function, or of its own source if it is from a notebook."""
+    target = inspect.unwrap(_unwrapped(function))
+    with suppress(OSError, TypeError):
+        return hashlib.sha256(Path(inspect.getfile(target)).read_bytes()).hexdigest()
+    with suppress(OSError, TypeError):
+        return hashlib.sha256(inspect.getsource(target).encode()).hexdigest()
+    return None
