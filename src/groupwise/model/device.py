@@ -52,7 +52,7 @@ class Device:
 
 def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return device.type == "mps" and bool(torch.backends.mps.is_macos_or_newer(14, 0))
 
 

@@ -25,7 +25,10 @@ def _source_digest() -> str:
 
 
 def kernel(function: Function) -> Function:
-    """An entry point, compiled at its first call and cached on disk."""
+    """An entry point, compiled at its first call and cached on disk.
+
+    Only a `routine` may assign through a pointer: here Numba would remove the assignment as dead code.
+    """
     # Numba's cache watches the function's own file only; the name makes it follow the helpers too.
     function.__qualname__ += f"_{_source_digest()}"
     options = {"parallel": True, "nogil": True, "error_model": "numpy"}

@@ -26,29 +26,31 @@ def _mass(row: Pointer, start: int, end: int, shift: float) -> tuple[float, floa
     return lane_sum(mass), lane_sum(moment)
 
 
+@routine
+def _normalise_row(row: Pointer, summary: Pointer, width: int, scale: float, cap: float) -> None:
+    peaks = splat(_LOWEST)
+    for index in range(0, width, LANES):
+        z = load_some(row + index, width - index, 0.0) * scale
+        store_some(row + index, width - index, tanh(z * (1 / cap)) * cap if cap > 0 else z)
+        peaks = maximum(peaks, load_some(row + index, width - index, _LOWEST))
+    peak, mass, moment = lane_max(peaks), 0.0, 0.0
+    for start in range(0, width, _RUN):
+        more_mass, more_moment = _mass(row, start, min(start + _RUN, width), peak)
+        mass, moment = mass + more_mass, moment + more_moment
+    log_mass = np.log(mass)
+    for index in range(0, width, LANES):
+        store_some(row + index, width - index, load_some(row + index, width - index, 0.0) - peak - log_mass)
+    summary[0], summary[1] = peak + log_mass, log_mass - moment / mass
+
+
 @kernel
 def _normalise(
     logits: int, summary: int, rows: int, width: int, scale: float, cap: float, parts: int
 ) -> None:
     for part in prange(parts):
         first, end = share(rows, part, parts, 1)
-        for number in range(first, end):
-            row, peaks = floats_at(logits) + number * width, splat(_LOWEST)
-            for index in range(0, width, LANES):
-                z = load_some(row + index, width - index, 0.0) * scale
-                store_some(row + index, width - index, tanh(z * (1 / cap)) * cap if cap > 0 else z)
-                peaks = maximum(peaks, load_some(row + index, width - index, _LOWEST))
-            peak, mass, moment = lane_max(peaks), 0.0, 0.0
-            for start in range(0, width, _RUN):
-                more_mass, more_moment = _mass(row, start, min(start + _RUN, width), peak)
-                mass, moment = mass + more_mass, moment + more_moment
-            log_mass = np.log(mass)
-            for index in range(0, width, LANES):
-                store_some(
-                    row + index, width - index, load_some(row + index, width - index, 0.0) - peak - log_mass
-                )
-            floats_at(summary)[2 * number] = peak + log_mass
-            floats_at(summary)[2 * number + 1] = log_mass - moment / mass
+        for row in range(first, end):
+            _normalise_row(floats_at(logits) + row * width, floats_at(summary) + 2 * row, width, scale, cap)
 
 
 def log_softmax_(logits: Tensor, scale: float, cap: float) -> tuple[Tensor, Tensor]:

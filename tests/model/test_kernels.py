@@ -1,0 +1,138 @@
+"""Each kernel against its plain PyTorch twin, in double precision, at sizes that leave every kind of edge."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from groupwise.model.kernels.activation import SILU, TANH_GELU, activation
+from groupwise.model.kernels.norm import rms_norm
+from groupwise.model.operators import PLAIN, compiled_operators
+from groupwise.model.tree import TokenTree
+from tests.reference import relative_error
+
+KERNELS = compiled_operators()
+
+
+def assert_twins(kernel, twin, *inputs):
+    """The same value, and the same gradient for each input."""
+    results = []
+    for function, dtype in ((kernel, torch.float32), (twin, torch.float64)):
+        leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
+        value = function(*leaves)
+        upstream = torch.randn(value.shape, generator=torch.Generator().manual_seed(1)).to(dtype)
+        results.append([value.detach(), *torch.autograd.grad(value, leaves, upstream)])
+    for actual, expected in zip(*results, strict=True):
+        assert relative_error(actual, expected) < 3e-6
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_linear(seed, threads):
+    random = np.random.default_rng(seed)
+    threads(1 + seed % 4)
+    torch.manual_seed(seed)
+    rows, depth, outputs = (int(random.choice([1, 3, 16, 17, 49, 136, 400, 1001, 1700])) for _ in range(3))
+    weight = torch.randn(depth, outputs).T if seed % 3 == 0 else torch.randn(outputs, depth)
+    inputs, bias = torch.randn(2, rows, depth), torch.randn(outputs)
+    assert_twins(KERNELS.linear, PLAIN.linear, inputs, weight, bias)
+    whole = KERNELS.linear(inputs, weight, bias)
+    threads(1)
+    assert torch.equal(KERNELS.linear(inputs[1, -1:], weight, bias), whole[1, -1:])
+
+
+@pytest.mark.parametrize("width", [2, 32, 136, 1001])
+@pytest.mark.parametrize("offset", [0.0, 1.0])
+def test_norm(width, offset):
+    torch.manual_seed(0)
+    assert_twins(
+        lambda x, weight: rms_norm(x, weight, 0.1, offset),
+        lambda x, weight: functional.rms_norm(x, [width], weight + offset, 0.1),
+        torch.randn(3, 101, width),
+        torch.randn(width),
+    )
+
+
+def test_activations():
+    inputs = torch.cat([torch.linspace(-12, 12, 30001), torch.tensor([-300.0, -80, 80, 300])])
+    assert_twins(lambda x: activation(x, SILU), functional.silu, inputs)
+    assert_twins(lambda x: activation(x, TANH_GELU), lambda x: functional.gelu(x, approximate="tanh"), inputs)
+
+
+@pytest.mark.parametrize("operators", [KERNELS, PLAIN], ids=["kernel", "plain"])
+@pytest.mark.parametrize("seed", range(12))
+def test_attention_against_a_dense_mask(seed, operators, threads):
+    random = np.random.default_rng(seed)
+    threads(1 + seed % 3)
+    torch.manual_seed(seed)
+    trunk = random.integers(0, 9, 300)
+    branches = [
+        np.r_[trunk[: random.integers(0, 300)], random.integers(0, 9, random.integers(2, 90))]
+        for _ in range(5)
+    ]
+    tree, _ = TokenTree.merge(branches)
+    key_heads, group, width, value_width = (
+        int(random.choice(x)) for x in ([1, 3], [1, 3, 7], [6, 34, 64], [10, 64])
+    )
+    window, cap = [None, 5, 100][seed % 3], [None, 2.0][seed % 2]
+    node, position = torch.arange(len(tree.end)), torch.from_numpy(tree.positions)
+    visible = (node <= node[:, None]) & (node[:, None] < torch.from_numpy(tree.end))
+    visible &= position[:, None] - position < (window or 10**6)
+
+    def dense(q, k, v):
+        scores = torch.einsum("ihd,jhd->hij", q, k.repeat_interleave(group, 1)) * 0.2
+        scores = (scores / cap).tanh() * cap if cap else scores
+        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+        return torch.einsum("hij,jhd->ihd", weights, v.repeat_interleave(group, 1))
+
+    shapes = (key_heads * group, width), (key_heads, width), (key_heads, value_width)
+    inputs = [torch.randn(len(node), *shape) for shape in shapes]
+    assert_twins(lambda *qkv: operators.attention(*qkv, tree.spans(), 0.2, window, cap), dense, *inputs)
+
+
+@pytest.mark.parametrize("width", [2, 50, 1001, 150_000])
+@pytest.mark.parametrize("cap", [0.0, 3.0])
+def test_softmax_and_drawing(width, cap):
+    torch.manual_seed(0)
+    ours = 3 * torch.randn(5, width)
+    twin = ours.double()
+    summary = KERNELS.log_softmax_(ours, 0.8, cap)
+    for actual, expected in zip([*summary, ours], [*PLAIN.log_softmax_(twin, 0.8, cap), twin], strict=True):
+        torch.testing.assert_close(actual.double(), expected, atol=5e-6, rtol=1e-6)
+
+    rows, uniforms = np.arange(100) % 5, np.r_[0.0, 1 - 2**-53, np.random.default_rng(0).random(98)]
+    drawn, sums = KERNELS.draw(ours, rows, uniforms), twin.exp().cumsum(-1)
+    for tokens in (drawn, PLAIN.draw(twin, rows, uniforms)):
+        above = sums[rows, tokens].numpy()
+        assert (above - twin[rows, tokens].exp().numpy() - 1e-6 < uniforms).all()
+        assert (uniforms < above + 1e-6).all()
+
+    factors = torch.randn(5)
+    KERNELS.spread_(ours, factors, summary[0], cap)
+    PLAIN.spread_(twin, factors.double(), summary[0].double(), cap)
+    assert relative_error(ours, twin) < 2e-5
+
+
+@pytest.mark.parametrize("operators", [KERNELS, PLAIN], ids=["kernel", "plain"])
+def test_an_impossible_token_is_never_drawn(operators):
+    logprobs = torch.tensor([[-torch.inf, 0.0, 0.0, -torch.inf]])
+    operators.log_softmax_(logprobs, 1.0, 0.0)
+    assert operators.draw(logprobs, np.zeros(2, dtype=np.int64), np.array([0.0, 1 - 2**-53])).tolist() == [
+        1,
+        2,
+    ]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for older x86 processors")
+@pytest.mark.skipif("NUMBA_CPU_NAME" in os.environ, reason="this is the inner run")
+def test_the_kernels_at_another_vector_width():
+    from groupwise.model.kernels.simd import LANES
+
+    target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma" if LANES == 16 else ""}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not plain", __file__]
+    result = subprocess.run(command, env=os.environ | target, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:]

@@ -1,0 +1,69 @@
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import groupwise.model
+from groupwise import UsageError
+from groupwise.model import leaves
+from groupwise.model.backend import Scored
+from groupwise.model.loading import context_tokens
+from groupwise.model.startup import start_backend
+from tests import reference, tiny
+
+
+def start(model):
+    return start_backend(model, tiny.CPU, range(4, 28))
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_each_family_gets_its_backend_and_keeps_its_state_dict(family):
+    model = tiny.model(family)
+    keys = list(model.state_dict())
+    startup = start(model)
+    assert startup.backend.name == ("rows" if family == "hybrid" else "tree")
+    assert startup.error < 5e-5
+    assert (startup.why_inexact is None) == (family in [*tiny.EXACT_FAMILIES, "granite"])
+    assert list(model.state_dict()) == keys
+
+
+def test_a_transform_after_the_head_that_we_do_not_know_is_caught():
+    model = tiny.model()
+
+    def shift(_, __, output):
+        output.logits = output.logits + torch.arange(output.logits.shape[-1]).clamp(1, 9) - 1
+        return output
+
+    model.register_forward_hook(shift)
+    with pytest.raises(UsageError, match="failed the start-up check"):
+        start(model)
+
+
+def test_a_window_that_only_the_mask_applies_sends_the_model_to_rows():
+    model = tiny.model("gemma3", sliding_window=100)
+    for layer in model.model.layers:
+        layer.self_attn.sliding_window = None
+    assert "sliding window" in start(model).why_rows
+
+
+def test_rope_that_depends_on_the_length_is_kept_from_switching():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 40}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 12.8} | factors
+    stock, backend = tiny.model(rope_parameters=dict(rope)), tiny.backend(rope_parameters=dict(rope))
+    assert context_tokens(stock.config) == 40
+    tokens = np.arange(4, 44)
+    expected = reference.logprobs(stock, [(tokens[:1], tokens[1:])])[0]
+    torch.testing.assert_close(backend([Scored(tokens, np.arange(1, 40))], 1.0), expected)
+
+
+@pytest.mark.parametrize("fault", ["absent", "wrong"])
+def test_without_working_kernels_plain_pytorch_takes_over(monkeypatch, fault):
+    if fault == "absent":
+        monkeypatch.delattr(groupwise.model, "leaves")
+        monkeypatch.setitem(sys.modules, "groupwise.model.leaves", None)
+    else:
+        monkeypatch.setattr(leaves, "linear", lambda inputs, weight, bias: inputs @ weight.T * 1.1)
+    startup = start(tiny.model())
+    assert "kernels cannot be used" in startup.why_inexact
+    assert not any("forward" in vars(module) for module in startup.backend.model.modules())

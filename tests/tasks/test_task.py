@@ -1,0 +1,64 @@
+import random
+
+import pytest
+
+from groupwise import UsageError
+from groupwise.config.schema import TaskConfig
+from groupwise.tasks.order import ProblemStream
+from groupwise.tasks.task import load_task
+from tests.toy import ROWS
+
+
+def ids(problems):
+    return [problem.id for problem in problems]
+
+
+def test_addition_holds_out_sums_that_are_new_either_way_round():
+    task = load_task(TaskConfig(name="addition"))
+
+    def terms(problem):
+        return tuple(sorted(int(word) for word in problem.prompt[:-1].split() if word.isdigit()))
+
+    assert len(task.held_out) == 256
+    assert not set(map(terms, task.train)) & set(map(terms, task.held_out))
+    assert all(sum(terms(problem)) == int(problem.columns["answer"]) for problem in task.train)
+
+
+def test_the_split_follows_split_seed_and_not_the_order_of_the_file():
+    shuffled = random.Random(0).sample(ROWS, len(ROWS))
+    held_out = ids(load_task(TaskConfig(), ROWS).held_out)
+    assert len(held_out) == 4
+    assert ids(load_task(TaskConfig(), shuffled).held_out) == held_out
+    assert ids(load_task(TaskConfig(split_seed=1), ROWS).held_out) != held_out
+
+
+def test_no_copy_of_a_held_out_prompt_is_trained_on(messages):
+    task = load_task(TaskConfig(holdout=5), ROWS * 3)
+    assert not {problem.prompt for problem in task.train} & {problem.prompt for problem in task.held_out}
+    assert len(set(ids(task.train))) == len(task.train) == 45
+    assert len(load_task(TaskConfig(), ROWS, ROWS[:3]).train) == 17
+    assert "3 problems are also in the evaluation data" in messages.text
+
+
+def test_each_epoch_has_every_problem_once_in_a_new_order():
+    problems = load_task(TaskConfig(holdout=0), ROWS).train
+    stream = ProblemStream(problems, "shuffle", seed=1)
+    first, second = (ids(stream.at(start + index)[0] for index in range(20)) for start in (0, 20))
+    assert sorted(first) == sorted(second) == sorted(ids(problems))
+    assert first != second
+    assert ProblemStream(problems, "file", seed=1).at(23) == (problems[3], 1)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"prompt": "b"', "line 3"),
+        ('{"prompt": ""}', "line 3: the prompt is empty"),
+        ('{"prompt": "b", "image": "cat.png"}', "line 3.*text only"),
+        ('{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "line 3.*text only"),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(tmp_path, line, message):
+    (tmp_path / "d.jsonl").write_text(f'{{"prompt": "a"}}\n\n{line}\n')
+    with pytest.raises(UsageError, match=message):
+        load_task(TaskConfig(data="d.jsonl"))

@@ -1,0 +1,119 @@
+"""Tiny random models, and a tokenizer of single characters."""
+
+import string
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, processors
+
+from groupwise.episodes import Episode, Problem, Turn
+from groupwise.model.device import Device
+from groupwise.model.startup import start_backend
+
+SPECIAL = ["<unk>", "<s>", "</s>", "<end>"]
+PIECES = [*SPECIAL, *string.ascii_lowercase, *string.digits, *" \n+?:.<>/", "ab"]
+BOS, EOS, END = 1, 2, 3
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% if enable_thinking is defined and enable_thinking %}<think>{% endif %}"
+    "{% endif %}"
+)
+CPU = Device(torch.device("cpu"), torch.float32)
+
+_SHARED = {
+    "vocab_size": len(PIECES),
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.15,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+_SLIDING = {
+    "sliding_window": 6,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "query_pre_attn_scalar": 8,
+}
+FAMILIES = {
+    "llama": ("llama", {}),
+    "llama-odd": (
+        "llama",
+        {"hidden_size": 136, "intermediate_size": 1001, "head_dim": 34, "initializer_range": 0.05},
+    ),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"tie_word_embeddings": True}),
+    "gemma2": ("gemma2", _SLIDING | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", _SLIDING),
+    "gpt2": ("gpt2", {"num_key_value_heads": None, "head_dim": None, "intermediate_size": None}),
+    "granite": ("granite", {"logits_scaling": 3.0}),
+    "cohere": ("cohere", {"logit_scale": 0.4}),
+    "moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "hybrid": (
+        "qwen3_5_text",
+        {
+            "layer_types": ["linear_attention", "full_attention"],
+            "linear_key_head_dim": 8,
+            "linear_value_head_dim": 8,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "head_dim": 32,
+        },
+    ),
+}
+EXACT_FAMILIES = ["llama", "llama-odd", "qwen2", "qwen3", "gemma2", "gemma3"]
+
+
+def tokenizer():
+    core = Tokenizer(
+        models.BPE({piece: index for index, piece in enumerate(PIECES)}, [("a", "b")], unk_token="<unk>")
+    )
+    core.decoder = decoders.Fuse()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        unk_token="<unk>",
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        extra_special_tokens=["<end>"],
+        chat_template=TEMPLATE,
+    )
+
+
+def model(family="llama", seed=0, **changes):
+    """The untouched stock model. Norms and biases are moved off their trivial starting values."""
+    kind, settings = FAMILIES.get(family, (family, {}))
+    merged = _SHARED | settings | changes
+    config = transformers.AutoConfig.for_model(
+        kind, **{key: value for key, value in merged.items() if value is not None or key == "pad_token_id"}
+    )
+    torch.manual_seed(seed)
+    built = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    with torch.no_grad():
+        for parameter in built.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    return built.eval()
+
+
+def backend(family="llama", **changes):
+    return start_backend(model(family, **changes), CPU, range(4, 28)).backend
+
+
+def save(folder, family="llama", dtype=torch.float32, **changes):
+    model(family, **changes).to(dtype).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def episode(prompt=(1, 5), reply=(6,), logprobs=None, outcome="completed", sample=0, version=0, **fields):
+    turn = Turn(tuple(prompt), tuple(reply), tuple(logprobs or [-1.0] * len(reply)), version)
+    messages = ({"role": "user", "content": "q"}, {"role": "assistant", "content": f"reply {sample}"})
+    return Episode(
+        Problem("p", "q", {"prompt": "q", "answer": "7"}), sample, (turn,), messages, outcome, **fields
+    )
