@@ -6,35 +6,42 @@ import resource
 import sys
 import tempfile
 import time
+from collections import Counter
+from dataclasses import replace
 
 import psutil
 from workloads import LEARNING_RATE, WORKLOADS
 
 
-def count_products():
-    """A list whose one entry counts the floating-point operations of every linear layer and of the head."""
-    from groupwise.model.kernels import product
+def count_operations():
+    """Counts from now on the floating-point operations of the linear layers and head, and of attention."""
+    from groupwise.model.kernels import attention, product
 
-    kernel, total = product._product, [0]
+    multiply, attend, counts = product._product, attention._forward, Counter(operations=0, attention=0)
 
-    def counted(a, b, c, shape, add, parts):
-        total[0] += 2 * shape[0] * shape[1] * shape[2]
-        kernel(a, b, c, shape, add, parts)
+    def counted_product(a, b, c, shape, add, parts):
+        counts["operations"] += 2 * shape[0] * shape[1] * shape[2]
+        multiply(a, b, c, shape, add, parts)
 
-    product._product = counted
-    return total
+    def counted_attention(q, k, v, spans, *settings):
+        passes = 3 if q.requires_grad else 1
+        counts["attention"] += passes * 4 * q.shape[1] * q.shape[2] * (int(spans.positions.sum()) + len(q))
+        return attend(q, k, v, spans, *settings)
+
+    product._product, attention._forward = counted_product, counted_attention
+    return counts
 
 
 def run_groupwise(model, workload, steps, out, **_):
     import groupwise
 
-    operations, rows = count_products(), []
+    counts, rows = count_operations(), []
 
     def note(row):
         names = "time/sampling", "time/training", "same_weight_logprob_abs_diff"
-        measured = {"seconds": row["step_time"], "tokens": row["tokens/sampled"], "operations": operations[0]}
-        rows.append(measured | {"ended": time.time()} | {name: row[name] for name in names})
-        operations[0] = 0
+        measured = {"seconds": row["step_time"], "tokens": row["tokens/sampled"], "ended": time.time()}
+        rows.append(measured | counts | {name: row[name] for name in names})
+        counts.subtract(counts.copy())
 
     config = {
         "out": out,
@@ -47,7 +54,7 @@ def run_groupwise(model, workload, steps, out, **_):
     return rows
 
 
-def run_trl(model, workload, steps, out, continuous, micro_batches):
+def run_trl(model, workload, steps, out, continuous, rows_at_once):
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -71,8 +78,8 @@ def run_trl(model, workload, steps, out, continuous, micro_batches):
         bf16=False,
         model_init_kwargs={"dtype": "float32"},
         gradient_checkpointing=False,
-        per_device_train_batch_size=episodes // micro_batches,
-        gradient_accumulation_steps=micro_batches,
+        per_device_train_batch_size=rows_at_once,
+        gradient_accumulation_steps=episodes // rows_at_once,
         num_generations=workload.group_size,
         max_completion_length=workload.max_tokens,
         use_transformers_continuous_batching=continuous,
@@ -106,15 +113,19 @@ def main():
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--trl-micro-batches", type=int, default=1)
+    parser.add_argument("--trl-batch", type=int, default=16)
+    parser.add_argument("--prompts", type=int)
+    parser.add_argument("--max-tokens", type=int)
     options = parser.parse_args()
+    sizes = {name: size for name in ("prompts", "max_tokens") if (size := getattr(options, name))}
+    workload = replace(WORKLOADS[options.workload], **sizes)
     run = run_groupwise if options.trainer == "groupwise" else run_trl
     with tempfile.TemporaryDirectory() as out:
         settings = {
             "continuous": options.trainer == "trl-continuous",
-            "micro_batches": options.trl_micro_batches,
+            "rows_at_once": options.trl_batch,
         }
-        rows = run(options.model, WORKLOADS[options.workload], options.steps, out, **settings)
+        rows = run(options.model, workload, options.steps, out, **settings)
     startup = rows[0]["ended"] - rows[0]["seconds"] - psutil.Process().create_time()
     print(json.dumps({"steps": rows, "startup_seconds": startup, "peak_gigabytes": peak_gigabytes()}))
 

@@ -1,4 +1,4 @@
-"""The plain way to compute everything: the stock model, padded rows, full logits, autograd, nothing skipped."""
+"""The plain way: the stock model, padded rows, full logits, autograd, nothing skipped."""
 
 import torch
 
@@ -76,7 +76,7 @@ def relative_error(actual, expected):
 
 
 def off_policy_episodes(model, lengths=(2, 3, 9, 30, 1, 12, 7, 5), temperature=1.0, spread=1.0, seed=0):
-    """Two groups with shared prefixes, a zero advantage, and samplers far enough off for every gate to fire."""
+    """Groups with shared prefixes, a zero advantage, and a sampler so far off that every gate fires."""
     generator = torch.Generator().manual_seed(seed)
 
     def tokens(count):

@@ -15,8 +15,7 @@ PIECES = [*SPECIAL, *string.ascii_lowercase, *string.digits, *" \n+?:.<>/", "ab"
 BOS, EOS, END = 1, 2, 3
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}"
-    "{% if add_generation_prompt %}a:{% if enable_thinking is defined and enable_thinking %}<think>{% endif %}"
-    "{% endif %}"
+    "{% if add_generation_prompt %}a:{% if enable_thinking %}<think>{% endif %}{% endif %}"
 )
 CPU = Device(torch.device("cpu"), torch.float32)
 

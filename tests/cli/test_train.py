@@ -14,7 +14,7 @@ REWARDS = """
 import time
 def length(completions, **_): return [len(text) for text in completions]
 def short(completions, **_): return [1.0]
-def buggy(completions, trainer_state, **_): return [len(text) / (1 - trainer_state.global_step) for text in completions]
+def buggy(completions, trainer_state): return [len(c) / (1 - trainer_state.global_step) for c in completions]
 def hangs(completions, **_):
     time.sleep(1000 if len(completions) > 1 else 0)
     return length(completions)
@@ -27,7 +27,7 @@ def _project(tmp_path, model_folder):
     (tmp_path / "d.jsonl").write_text("".join(json.dumps({"prompt": f"say {n}"}) + "\n" for n in range(10)))
     (tmp_path / "pictures.jsonl").write_text('{"prompt": "what is it?", "images": ["cat.png"]}\n')
     (tmp_path / "c.toml").write_text(
-        f'out = "o"\nmodel.name = "{model_folder}"\ntask.data = "d.jsonl"\nrewards.r.function = "r.py:length"\n'
+        f'out = "o"\nmodel.name = "{model_folder}"\ntask.data = "d.jsonl"\nrewards.r = "r.py:length"\n'
         "rollout = { prompts = 2, group_size = 3, max_tokens = 9 }\ntrain.steps = 2\n"
     )
 
@@ -110,7 +110,8 @@ def test_a_terminal_gets_the_live_display():
 
 
 def test_help_configs_and_reading_runs_need_no_torch():
-    script = "import sys, groupwise.cli; groupwise.Run, groupwise.Config; groupwise.cli.run(['--help']); print(*sys.modules)"
+    script = "import sys, groupwise.cli; groupwise.Run, groupwise.Config"
+    script += "; groupwise.cli.run(['--help']); print(*sys.modules)"
     modules = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     ).stdout.split()

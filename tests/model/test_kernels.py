@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from groupwise.model.kernels.activation import SILU, TANH_GELU, activation
+from groupwise.model.kernels.activation import SILU, TANH_GELU, activation, gated_linear
 from groupwise.model.kernels.norm import rms_norm
+from groupwise.model.kernels.rotary import rotate
 from groupwise.model.operators import PLAIN, compiled_operators
 from groupwise.model.tree import TokenTree
 from tests.reference import relative_error
@@ -61,6 +63,26 @@ def test_activations():
     inputs = torch.cat([torch.linspace(-12, 12, 30001), torch.tensor([-300.0, -80, 80, 300])])
     assert_twins(lambda x: activation(x, SILU), functional.silu, inputs)
     assert_twins(lambda x: activation(x, TANH_GELU), lambda x: functional.gelu(x, approximate="tanh"), inputs)
+
+
+def test_gated_linear():
+    torch.manual_seed(0)
+    assert_twins(
+        lambda gate, up, weight: gated_linear(gate, up, weight, SILU),
+        lambda gate, up, weight: functional.linear(functional.silu(gate) * up, weight),
+        *torch.randn(3, 37, 1001),
+    )
+
+
+@pytest.mark.parametrize("width", [2, 34, 64])
+def test_rotation(width):
+    torch.manual_seed(0)
+    cos, sin = torch.randn(2, 1, 700, width)
+    assert_twins(
+        lambda x: rotate(x.transpose(1, 2), cos, sin),
+        lambda x: apply_rotary_pos_emb(x.transpose(1, 2), x.transpose(1, 2), cos, sin)[0],
+        torch.randn(1, 700, 3, width),
+    )
 
 
 @pytest.mark.parametrize("operators", [KERNELS, PLAIN], ids=["kernel", "plain"])

@@ -40,6 +40,16 @@ def test_a_transform_after_the_head_that_we_do_not_know_is_caught():
         start(model)
 
 
+def test_only_modules_that_compute_what_a_kernel_does_are_swapped():
+    model = tiny.model()
+    plain, clamped = (layer.mlp for layer in model.model.layers)
+    clamped.act_fn.register_forward_hook(lambda _, __, output: output.clamp(max=50))
+    start(model)
+    assert "forward" in vars(plain)
+    assert "forward" in vars(model.model.layers[0].self_attn)
+    assert "forward" not in vars(clamped)
+
+
 def test_a_window_that_only_the_mask_applies_sends_the_model_to_rows():
     model = tiny.model("gemma3", sliding_window=100)
     for layer in model.model.layers:

@@ -121,10 +121,10 @@ def test_work_beyond_the_cache_budget_waits():
     backend = tiny.backend()
     passes, requests = spy_on(backend), random_requests(1) + random_requests(2)
     replies = sample(backend, requests)
-    assert max(used for _, used in passes) > 70
+    assert max(used for _, used in passes) > 100
     passes.clear()
-    assert sample(backend, requests, cache_tokens=70) == replies
-    assert max(used for _, used in passes) <= 70
+    assert sample(backend, requests, cache_tokens=100) == replies
+    assert max(used for _, used in passes) <= 100
 
 
 def test_a_cancelled_request_frees_its_slots():

@@ -143,7 +143,8 @@ def test_the_audit_and_the_gap_follow_their_definitions(learn):
 
 def test_a_users_surrogate_trains_and_is_audited(learn, tmp_path):
     (tmp_path / "s.py").write_text(
-        "def capped(logp, logq, advantage, episode_index, top):\n    return (logp - logq).exp().clamp(0.5, top)"
+        "def capped(logp, logq, advantage, episode_index, top):\n"
+        "    return (logp - logq).exp().clamp(0.5, top)"
     )
     episodes = off_policy_episodes(tiny.model())
     gradient, metrics = learn(episodes, 'objective.surrogate={name = "s.py:capped", top = 5}')
@@ -181,4 +182,6 @@ def test_a_non_finite_gradient_changes_nothing_is_counted_and_stops_the_run_if_r
     with pytest.raises(RunError, match="not finite"):
         learner.step(poisoned, 1e-3, 0)
     assert torch.equal(weights_of(backend.model), before)
-    assert not learner.optimiser.adamw.state
+    assert not any(
+        value.any() for state in learner.optimiser.adamw.state.values() for value in state.values()
+    )

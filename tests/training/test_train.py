@@ -3,6 +3,7 @@ import json
 import signal
 import threading
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -92,7 +93,7 @@ def test_sampled_pieces_are_trained_on_even_where_the_text_tokenises_otherwise(c
     a, b = tiny.PIECES.index("a"), tiny.PIECES.index("b")
 
     def has_pair(ids):
-        return (a, b) in zip(ids, ids[1:], strict=False)
+        return (a, b) in pairwise(ids)
 
     config = configure("train.steps=1", "rollout.group_size=128", "rollout.max_tokens=64", "task.holdout=0")
     run = train(config, [lambda completion_ids: [float(has_pair(ids)) for ids in completion_ids]])

@@ -1,7 +1,6 @@
 """A pool of key and value slots, a token each, shared by counting references."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from groupwise.model.tree import Indices
@@ -43,6 +42,7 @@ class KVCache:
         return pools[0].index_copy_(0, slots, keys.to(values.dtype)), pools[1].index_copy_(0, slots, values)
 
     def _grown(self, pool: Tensor) -> Tensor:
-        grown = torch.empty(len(self._references), *pool.shape[1:], dtype=pool.dtype, device=pool.device)
+        # Head by head in memory, so that one head's keys of consecutive slots can be read as a stream.
+        grown = pool.new_empty(pool.shape[1], len(self._references), pool.shape[2]).transpose(0, 1)
         grown[: len(pool)] = pool
         return grown

@@ -90,7 +90,7 @@ def _use_kernels(plain: Startup, probe: _Probe) -> Startup:
         from groupwise.model import leaves
 
         try:
-            left = leaves.swap_leaves(backend.model)
+            left = leaves.swap_leaves(backend.model, trees=isinstance(backend, TreeBackend))
             backend.head = replace(head, operators=compiled_operators())
             error = probe.measure(backend)
         except Exception:

@@ -16,6 +16,8 @@ from groupwise.model.operators import Operators
 from groupwise.model.tree import Indices, Spans, TokenTree, as_indices, common_prefix, prefix_order
 
 ATTENTION_NAME = "groupwise_tree"
+# A reply takes its slots this many at a time, so that its keys lie together in memory.
+_RUN = 16
 
 
 @dataclass
@@ -105,7 +107,11 @@ class TreeBackend(Backend):
 @dataclass(frozen=True, eq=False)
 class _Context:
     tokens: Indices
-    path: Indices  # the slot of each token
+    slots: Indices  # of each token, then those set aside for the next ones
+
+    @property
+    def path(self) -> Indices:
+        return self.slots[: len(self.tokens)]
 
 
 class TreeDecoder:
@@ -115,7 +121,7 @@ class TreeDecoder:
         self._live: list[_Context] = []
 
     def room_for(self, prompt_tokens: int, reply_tokens: int, replies: int) -> int:
-        return prompt_tokens + replies * reply_tokens
+        return prompt_tokens + replies * (reply_tokens + _RUN)
 
     def prefill(self, prompts: Sequence[Indices]) -> tuple[list[_Context], Tensor]:
         contexts: dict[int, _Context] = {}
@@ -148,17 +154,19 @@ class TreeDecoder:
         return created, torch.stack([states[index] for index in range(len(prompts))])
 
     def decode(self, contexts: Sequence[_Context], tokens: Sequence[int]) -> tuple[list[_Context], Tensor]:
-        unclaimed = dict.fromkeys(self._live)
+        unclaimed, held = dict.fromkeys(self._live), []
         for context in contexts:
             if context in unclaimed:
-                del unclaimed[context]  # the first child inherits the references
+                del unclaimed[context]  # the first child inherits the references and the spare slots
+                held.append(context.slots)
             else:
                 self.cache.retain(context.path)
+                held.append(context.path)
         for context in unclaimed:
-            self.cache.release(context.path)
-        added, slots = as_indices(tokens)[:, None], self.cache.allocate(len(contexts))[:, None]
-        self._live = [
-            _Context(np.concatenate([context.tokens, token]), np.concatenate([context.path, slot]))
-            for context, token, slot in zip(contexts, added, slots, strict=True)
-        ]
+            self.cache.release(context.slots)
+        added, self._live = as_indices(tokens)[:, None], []
+        for context, token, slots in zip(contexts, added, held, strict=True):
+            if len(slots) == len(context.tokens):
+                slots = np.concatenate([slots, self.cache.allocate(_RUN)])
+            self._live.append(_Context(np.concatenate([context.tokens, token]), slots))
         return self._live, self._backend.extend(list(added), [live.path for live in self._live], self.cache)

@@ -31,6 +31,10 @@ class Optimiser:
             for decays in (True, False)
         ]
         self.adamw = torch.optim.AdamW(groups, betas=settings.betas, fused=True)
+        # Made now, so that the state does not land among the first step's freed activations and split them.
+        for value in self.parameters.values():
+            moments = {"exp_avg": torch.zeros_like(value), "exp_avg_sq": torch.zeros_like(value)}
+            self.adamw.state[value] = {"step": value.new_zeros(()), **moments}
         self.skipped = self.skipped_in_a_row = 0
 
     def step(self, learning_rate: float) -> float | None:

@@ -13,10 +13,11 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from groupwise.model.kernels.blocks import PANEL, clear, copy, multiply, release, scratch, transpose
+from groupwise.model.kernels.blocks import clear, copy, fetch, release, scratch, transpose
 from groupwise.model.kernels.functions import exp, maximum, tanh
 from groupwise.model.kernels.jit import kernel, routine, threads_for
 from groupwise.model.kernels.simd import LANES, Pointer, Vector, floats_at, fma, if_less, load, splat, store
+from groupwise.model.kernels.tiles import PANEL, TILE_ROWS, multiply, multiply_transposed
 from groupwise.model.tree import Indices, Spans
 
 Heads = tuple[int, int, int, int]  # address, token stride, head stride, width
@@ -115,7 +116,14 @@ def _attend_part(
                     start = max(tile, lowest)
                     keys = min(tile + _KEYS, end) - start
                     _gather_keys(k, head, paths, path + start, keys, rows)
-                    multiply(rows, k[3], 1, queries, scores, PANEL, keys, lanes, k[3], False)
+                    for top in range(0, keys, TILE_ROWS):
+                        # Decoding waits on memory, so the values and the next keys are fetched meanwhile.
+                        height = min(TILE_ROWS, keys - top)
+                        for key in range(start + top, start + top + height):
+                            fetch(_row(v, paths[path + key], head), v[3])
+                            fetch(_row(k, paths[path + min(key + _KEYS, end - 1)], head), k[3])
+                        left, target = rows + top * k[3], scores + top * PANEL
+                        multiply(left, k[3], queries, target, PANEL, height, lanes, k[3], False)
                     for lane in range(0, lanes, LANES):
                         here, peak = load(positions + lane), load(peaks + lane)
                         for key in range(keys):
@@ -137,7 +145,7 @@ def _attend_part(
                             place = sums + (column * PANEL + lane)
                             store(place, load(place) * decay)
                     _gather_keys(v, head, paths, path + start, keys, rows)
-                    multiply(rows, 1, v[3], scores, sums, PANEL, v[3], lanes, keys, True)
+                    multiply_transposed(rows, v[3], scores, sums, PANEL, v[3], lanes, keys, True)
                 for lane in range(0, lanes, LANES):
                     inverse = 1.0 / load(totals + lane)
                     for column in range(v[3]):
@@ -189,7 +197,7 @@ def _add_to_keys(
             clear(panel, PANEL * PANEL)
         for lane in range(lanes):
             copy(rows + (lane * width + left), panel + lane * PANEL, columns, False)
-        multiply(weights, PANEL, 1, panel, result, PANEL, keys, columns, lanes, False)
+        multiply(weights, PANEL, panel, result, PANEL, keys, columns, lanes, False)
         for key in range(keys):
             copy(result + key * PANEL, _row(target, paths[first + key], head) + left, columns, True)
 
@@ -250,9 +258,9 @@ def _differentiate_part(
             for start in range(max(0, position + first // group - window + 1), end, _KEYS):
                 keys = min(_KEYS, end - start)
                 _gather_keys(v, head, paths, path + start, keys, rows)
-                multiply(rows, v[3], 1, upstream, d_scores, PANEL, keys, lanes, v[3], False)
+                multiply(rows, v[3], upstream, d_scores, PANEL, keys, lanes, v[3], False)
                 _gather_keys(k, head, paths, path + start, keys, rows)
-                multiply(rows, k[3], 1, queries, weights, PANEL, keys, lanes, k[3], False)
+                multiply(rows, k[3], queries, weights, PANEL, keys, lanes, k[3], False)
                 for lane in range(0, lanes, LANES):
                     here, peak = load(positions + lane), load(peaks + lane)
                     inverse, mean = load(inverses + lane), load(means + lane)
@@ -265,7 +273,7 @@ def _differentiate_part(
                             slope = slope * (1.0 - score * score * (1.0 / (cap * cap)))
                         store(weights + offset, weight)
                         store(d_scores + offset, slope)
-                multiply(rows, 1, k[3], d_scores, d_queries, PANEL, k[3], lanes, keys, True)
+                multiply_transposed(rows, k[3], d_scores, d_queries, PANEL, k[3], lanes, keys, True)
                 _add_to_keys(d_scores, query_rows, lanes, d_k, head, paths, path + start, keys, spare)
                 _add_to_keys(weights, upstream_rows, lanes, d_v, head, paths, path + start, keys, spare)
             transpose(d_queries, PANEL, rows, q[3], q[3], lanes, False)

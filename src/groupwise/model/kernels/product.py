@@ -10,14 +10,15 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from groupwise.model.kernels.blocks import PANEL, clear, copy, multiply, release, scratch, transpose
+from groupwise.model.kernels.blocks import clear, copy, fetch, release, scratch, transpose
 from groupwise.model.kernels.jit import kernel, routine, share, threads_for
 from groupwise.model.kernels.simd import LANES, Pointer, floats_at
+from groupwise.model.kernels.tiles import PANEL, multiply, multiply_transposed
 
 Matrix = tuple[int, int, int]  # address, row stride, column stride; one stride is 1
 
 _BLOCK_ROWS = 48
-_MAX_DEPTH = 768
+_DEPTH, _TRANSPOSED_DEPTH = 768, 192
 _PACKED_FLOATS = 112 * 1024  # the packed panels stay in the second-level cache
 
 
@@ -27,6 +28,7 @@ def _pack(source: Pointer, row: int, column: int, panels: Pointer, depth: int, c
         clear(panels + columns // PANEL * PANEL * depth, PANEL * depth)
     if column == 1:
         for step in range(depth):
+            fetch(source + (step + 4) * row, columns)
             for left in range(0, columns, PANEL):
                 target = panels + (left * depth + step * PANEL)
                 copy(source + (step * row + left), target, min(PANEL, columns - left), False)
@@ -47,10 +49,11 @@ def _product_part(
     first_column, end_column = share(columns, part % column_parts, column_parts, LANES)
     first_row, end_row = share(rows, part // column_parts, parts // column_parts, _BLOCK_ROWS)
     # The cuts in the depth follow from the depth alone, which keeps the order of every sum fixed.
-    slices = (depth + _MAX_DEPTH - 1) // _MAX_DEPTH
-    owner, panels = scratch(_PACKED_FLOATS + _BLOCK_ROWS * (_MAX_DEPTH + LANES + PANEL))
+    deepest = _DEPTH if a[2] == 1 else _TRANSPOSED_DEPTH
+    slices = (depth + deepest - 1) // deepest
+    owner, panels = scratch(_PACKED_FLOATS + _BLOCK_ROWS * (_TRANSPOSED_DEPTH + LANES + PANEL))
     block = panels + _PACKED_FLOATS
-    result = block + _BLOCK_ROWS * (_MAX_DEPTH + LANES)
+    result = block + _BLOCK_ROWS * (_TRANSPOSED_DEPTH + LANES)
     for index in range(slices):
         start, end = share(depth, index, slices, LANES)
         steps, adding = end - start, add or index > 0
@@ -60,23 +63,27 @@ def _product_part(
             _pack(floats_at(b[0]) + (start * b[1] + left * b[2]), b[1], b[2], panels, steps, group_width)
             for top in range(first_row, end_row, _BLOCK_ROWS):
                 height = min(_BLOCK_ROWS, end_row - top)
-                factor, row, step = floats_at(a[0]) + (top * a[1] + start * a[2]), a[1], a[2]
-                if step != 1:  # far-apart steps would evict one another from the cache
+                factor = floats_at(a[0]) + (top * a[1] + start * a[2])
+                if a[2] != 1:  # far-apart steps would evict one another from the cache
                     for line in range(steps):
-                        copy(factor + line * step, block + line * _BLOCK_ROWS, height, False)
-                    factor, row, step = block, 1, _BLOCK_ROWS
+                        fetch(factor + (line * a[2] + _BLOCK_ROWS), _BLOCK_ROWS + 1)
+                        copy(factor + line * a[2], block + line * _BLOCK_ROWS, height, False)
                 for offset in range(0, group_width, PANEL):
                     width, panel = min(PANEL, group_width - offset), panels + offset * steps
                     target = floats_at(c[0]) + (top * c[1] + (left + offset) * c[2])
-                    if c[2] == 1 and width % LANES == 0:
-                        multiply(factor, row, step, panel, target, c[1], height, width, steps, adding)
-                        continue
-                    multiply(factor, row, step, panel, result, PANEL, height, width, steps, False)
-                    if c[2] == 1:
+                    direct = c[2] == 1 and width % LANES == 0
+                    to, row = (target, c[1]) if direct else (result, PANEL)
+                    if a[2] == 1:
+                        multiply(factor, a[1], panel, to, row, height, width, steps, direct and adding)
+                    else:
+                        multiply_transposed(
+                            block, _BLOCK_ROWS, panel, to, row, height, width, steps, direct and adding
+                        )
+                    if c[2] != 1:
+                        transpose(result, PANEL, target, c[2], height, width, adding)
+                    elif not direct:
                         for line in range(height):
                             copy(result + line * PANEL, target + line * c[1], width, adding)
-                    else:
-                        transpose(result, PANEL, target, c[2], height, width, adding)
     release(owner)
 
 
@@ -106,14 +113,13 @@ def product(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
 
 
 def _forward(inputs: Tensor, weight: Tensor) -> Tensor:
-    outputs, depth = weight.shape
-    if inputs.shape[-1] != depth or inputs.dtype != torch.float32:
-        raise ValueError(f"a layer of width {depth} got {inputs.dtype} inputs of shape {tuple(inputs.shape)}")
-    tokens = inputs.numel() // depth
-    result = torch.empty(*inputs.shape[:-1], outputs, dtype=torch.float32)
+    (outputs, depth), shape = weight.shape, inputs.shape
+    if shape[-1] != depth or inputs.dtype is not torch.float32:
+        raise ValueError(f"a layer of width {depth} got {inputs.dtype} inputs of shape {tuple(shape)}")
+    tokens, result = inputs.numel() // depth, inputs.new_empty((*shape[:-1], outputs))
     # Transposed by strides, not by views: this runs hundreds of times for each decoded token.
     right, target = (inputs.data_ptr(), 1, depth), (result.data_ptr(), 1, outputs)
-    parts = threads_for(outputs * max(tokens, LANES) * depth)
+    parts = threads_for(outputs * (tokens + LANES) * depth)
     _product(_matrix(weight), right, target, (outputs, tokens, depth), False, parts)
     return result
 
@@ -127,14 +133,17 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
         inputs, weight = ctx.saved_tensors
-        rows = inputs.view(-1, weight.shape[1])
-        gradient = gradient.contiguous().view(-1, weight.shape[0])
-        for_inputs = for_weight = None
-        if ctx.needs_input_grad[0]:
-            for_inputs = product(gradient, weight, torch.empty_like(rows)).view_as(inputs)
-        if ctx.needs_input_grad[1]:
-            for_weight = product(gradient.T, rows, torch.empty_like(weight))
-        return for_inputs, for_weight
+        return linear_gradients(gradient, inputs, weight, *ctx.needs_input_grad)
+
+
+def linear_gradients(
+    gradient: Tensor, inputs: Tensor, weight: Tensor, of_inputs: bool, of_weight: bool
+) -> tuple[Any, Tensor | None]:
+    rows, gradient = inputs.view(-1, weight.shape[1]), gradient.contiguous().view(-1, weight.shape[0])
+    return (
+        product(gradient, weight, torch.empty_like(rows)).view_as(inputs) if of_inputs else None,
+        product(gradient.T, rows, torch.empty_like(weight)) if of_weight else None,
+    )
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -22,6 +22,7 @@ _FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else
     ","
 )
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
+LINE = 16  # floats in a cache line
 REGISTERS = 32 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 16
 
 FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
@@ -58,6 +59,12 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     kind = ir.FunctionType(FLOATS, [FLOATS] * 3)
     function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
     return builder.call(function, [a, b, c])
+
+
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(pointer, cgutils.voidptr_t), INT32(0), INT32(2), INT32(1)])
 
 
 def _lanewise(emit: Callable[..., Any], *kinds: Any) -> Any:
@@ -122,6 +129,11 @@ def load(_: Any, pointer: Any) -> Any:
 @intrinsic
 def store(_: Any, pointer: Any, vector: Any) -> Any:
     return types.void(POINTER, VECTOR), lambda _, builder, __, values: emit_store(builder, *values)
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    return types.void(POINTER), lambda _, builder, __, values: emit_prefetch(builder, *values)
 
 
 @intrinsic
