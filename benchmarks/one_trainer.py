@@ -48,7 +48,7 @@ def run_groupwise(model, workload, steps, out, **_):
         "model": {"name": model, "device": "cpu", "dtype": "float32"},
         "task": {"order": "file", "holdout": 0},
         "rollout": {name: getattr(workload, name) for name in ("prompts", "group_size", "max_tokens")},
-        "train": {"steps": steps, "learning_rate": LEARNING_RATE},
+        "train": {"steps": steps, "learning_rate": LEARNING_RATE, "save_every": 0},
     }
     groupwise.train(config, data=workload.rows(steps), rewards=[workload.reward], on_step=note)
     return rows

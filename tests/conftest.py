@@ -1,11 +1,14 @@
+import inspect
+import json
 import logging
 from pathlib import Path
 
 import pytest
 import torch
 
+from groupwise import cli
 from groupwise.config.loading import load_config
-from tests import tiny
+from tests import tiny, toy
 
 
 @pytest.fixture(scope="session")
@@ -50,3 +53,27 @@ def shared():
     if not (folder / "data").is_dir():
         pytest.skip("the folder of public sample files is not beside this checkout")
     return folder
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command line in this process. Returns the status, stdout and stderr."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = cli.run([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def project(tmp_path, model_folder):
+    """c.toml in the working folder, with its data and its reward."""
+    (tmp_path / "r.py").write_text(inspect.getsource(toy.vowels))
+    (tmp_path / "d.jsonl").write_text("".join(json.dumps(row) + "\n" for row in toy.ROWS))
+    (tmp_path / "c.toml").write_text(
+        f'out = "o"\nmodel = {{ name = "{model_folder}", device = "cpu" }}\ntask.data = "d.jsonl"\n'
+        'rewards.r = "r.py:vowels"\nrollout = { prompts = 2, group_size = 4, max_tokens = 8 }\n'
+        "train = { steps = 2, learning_rate = 1e-3 }\n"
+    )

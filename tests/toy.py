@@ -1,5 +1,9 @@
 """A task that a tiny model can learn."""
 
+import time
+
+import groupwise
+
 ROWS = [{"prompt": f"say {number}", "answer": str(number)} for number in range(20)]
 
 
@@ -9,3 +13,26 @@ def vowels(completions, **_):
 
 def timeless(rows):
     return [{key: value for key, value in row.items() if "time" not in key} for row in rows]
+
+
+def train(config, rewards=(vowels,), data=ROWS, **options):
+    return groupwise.train(config, data=data, rewards=rewards, **options)
+
+
+def evidence(run):
+    """All that a run must reproduce."""
+    weights = [path.read_bytes() for path in run.model_path.glob("*.safetensors")]
+    assert weights
+    return {
+        "weights": weights,
+        "metrics": timeless(run.metrics),
+        "rollouts": run.rollouts,
+        "evals": run.evals,
+    }
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)

@@ -6,10 +6,30 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from groupwise.config.schema import Config
     from groupwise.errors import Censored, RunError, UsageError
+    from groupwise.rewards import (
+        confidence_reward,
+        countdown_reward,
+        format_reward,
+        length_reward,
+        math_reward,
+    )
     from groupwise.runs.run import Run
-    from groupwise.training.api import train
+    from groupwise.training.api import sft, train
 
-__all__ = ["Censored", "Config", "Run", "RunError", "UsageError", "train"]
+__all__ = [
+    "Censored",
+    "Config",
+    "Run",
+    "RunError",
+    "UsageError",
+    "confidence_reward",
+    "countdown_reward",
+    "format_reward",
+    "length_reward",
+    "math_reward",
+    "sft",
+    "train",
+]
 
 # Imported on first use, so that reading a run or asking for help does not wait for torch.
 _HOMES = {
@@ -18,6 +38,12 @@ _HOMES = {
     "Run": "runs.run",
     "RunError": "errors",
     "UsageError": "errors",
+    "confidence_reward": "rewards",
+    "countdown_reward": "rewards",
+    "format_reward": "rewards",
+    "length_reward": "rewards",
+    "math_reward": "rewards",
+    "sft": "training.api",
     "train": "training.api",
 }
 

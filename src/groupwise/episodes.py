@@ -14,6 +14,7 @@ class Problem:
     id: str
     prompt: str | Sequence[Message]
     columns: Mapping[str, Any]
+    place: str = field(default="", compare=False)  # in the user's data, for messages
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,7 @@ class Episode:
     reward: float | None = None  # the weighted sum
     advantage: float | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)  # from reward functions' `log_extra`
+    in_reasoning: bool = False  # whether the prompt had opened the reasoning that the last reply starts in
 
     @property
     def censored(self) -> bool:
@@ -91,6 +93,7 @@ class Group:
     id: int  # unique among a run's training groups
     episodes: tuple[Episode, ...]
     metrics: tuple[tuple[str, float], ...] = ()  # from reward functions' `log_metric`
+    replaced: bool = False  # by `refill`: it is logged, but has no part in the loss
 
     @property
     def problem(self) -> Problem:

@@ -34,3 +34,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if match := nearest(word, choices):
         return f'Did you mean "{match}"?'
     return f"The choices are: {', '.join(choices)}." if choices else "There are none."
+
+
+def missing_extra(feature: str, extra: str) -> str:
+    return f'{feature} needs an optional part. In the groupwise folder, run: pip install ".[{extra}]"'

@@ -15,3 +15,7 @@ def excerpt(text: str, width: int) -> str:
     """On one line, with the middle left out if it is too long."""
     line = printable(" ".join(text.split()))
     return line if len(line) <= width else f"{line[: width // 2 - 2]} ... {line[-(width // 2 - 3) :]}"
+
+
+def figure(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)

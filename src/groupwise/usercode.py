@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -85,11 +86,59 @@ def function_name(function: Callable[..., Any]) -> str:
     return name.strip("<>")
 
 
-def code_hash(function: Callable[..., Any]) -> str | None:
-    """The SHA-256 of the file that defines a function, or of its own source if it is from a notebook."""
+def _source(value: Any) -> bytes:
+    with suppress(OSError, TypeError):
+        return inspect.getsource(value).encode()
+    code = getattr(value, "__code__", None)  # typed at a prompt, where no source is kept
+    return (
+        code.co_code + repr([item for item in code.co_consts if not inspect.iscode(item)]).encode()
+        if code
+        else b""
+    )
+
+
+def _module_files(module: Any, folder: Path, files: set[Path]) -> set[Path]:
+    """Its file, and those of the modules in the same folder that it uses."""
+    path = Path(getattr(module, "__file__", None) or "")
+    if (
+        path not in files
+        and path.suffix == ".py"
+        and folder in (path.parent, path.parent.parent)
+        and path.is_file()
+    ):
+        files.add(path)
+        for value in list(vars(module).values()):
+            if inspect.ismodule(value) or inspect.isfunction(value) or inspect.isclass(value):
+                _module_files(
+                    value if inspect.ismodule(value) else sys.modules.get(value.__module__), folder, files
+                )
+    return files
+
+
+def _script_parts(value: Any, names: dict[str, Any], seen: set[str]) -> Iterator[bytes]:
+    """Its source, and that of the script's functions and classes that it names."""
+    yield (source := _source(value))
+    for name in re.findall(r"\w+", source.decode(errors="replace")):
+        other = names.get(name)
+        if name not in seen and callable(other) and getattr(other, "__module__", None) == value.__module__:
+            seen.add(name)
+            yield from _script_parts(other, names, seen)
+
+
+def code_hash(function: Callable[..., Any]) -> str:
+    """The SHA-256 of the files behind a function.
+
+    In a script or a notebook it covers only the functions, because the config stands there too.
+    """
     target = inspect.unwrap(_unwrapped(function))
-    with suppress(OSError, TypeError):
-        return hashlib.sha256(Path(inspect.getfile(target)).read_bytes()).hexdigest()
-    with suppress(OSError, TypeError):
-        return hashlib.sha256(inspect.getsource(target).encode()).hexdigest()
-    return None
+    module = sys.modules.get(getattr(target, "__module__", ""))
+    home = getattr(module, "__file__", None)
+    if home and target.__module__ != "__main__":
+        folder = Path(home).parent
+        files = {Path(home)} if folder.name == "site-packages" else _module_files(module, folder, set())
+        parts = [path.read_bytes() for path in sorted(files)]
+    else:
+        parts = list(_script_parts(target, vars(module) if module else {}, set()))
+    bound = getattr(function, "keywords", None) or {}
+    parts += [repr(item).encode() for item in sorted(bound.items()) if isinstance(item[1], int | float | str)]
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()

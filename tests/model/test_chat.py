@@ -44,7 +44,9 @@ def test_system_prompt_thinking_and_a_given_start(messages):
 
 
 def test_stop_tokens_come_from_the_configs_the_tokenizer_and_the_template():
-    assert chat().stop_ids(SimpleNamespace(eos_token_id=[9, 11])) == {9, 11, tiny.EOS, tiny.END}
+    assert Chat(
+        tiny.tokenizer(), ModelConfig(name="m"), TaskConfig(), SimpleNamespace(eos_token_id=[9, 11])
+    ).stop_ids == {9, 11, tiny.EOS, tiny.END}
 
 
 def test_a_chat_needs_a_template():

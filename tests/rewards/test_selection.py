@@ -39,6 +39,11 @@ def test_the_tasks_grader_measures_accuracy_even_when_it_does_not_train(configur
         (["rewards.r=absent.py:f"], "does not exist"),
         (["rewards.adition.weight=1"], 'Did you mean "addition"'),
         (["rewards.r=r.py:fine", "eval.metric=rr"], "eval.metric"),
+        (["rewards.format.pattern=("], "rewards.format: pattern is no regular expression"),
+        (["rewards.format.patern=a"], 'Did you mean "pattern"'),
+        (["rewards.confidence.rule=square"], "rewards.confidence.rule: should be 'brier' or 'log'"),
+        (["rewards.length.buffer_tokens=9"], r"from 1 to max_tokens \(8\)"),
+        (["rewards.countdown.weight=1"], '"nums" and "target"'),
     ],
 )
 def test_a_reward_that_cannot_work_is_refused_without_a_call(configure, tmp_path, overrides, message):
@@ -46,3 +51,11 @@ def test_a_reward_that_cannot_work_is_refused_without_a_call(configure, tmp_path
     (tmp_path / "broken.py").write_text("\n1/0")
     with pytest.raises(UsageError, match=message):
         select_rewards(configure(*overrides), [], None, ["answer"])
+
+
+def test_data_with_answers_is_graded_and_measured_by_math(configure):
+    assert [reward.name for reward in select_rewards(configure(), [], None, ["answer"]).training] == ["math"]
+    chosen = select_rewards(configure("rewards.format.weight=1", "rewards.right=math"), [], None, ["answer"])
+    assert chosen.metric == "right"
+    with pytest.raises(UsageError, match=r"task\.answer_column"):
+        select_rewards(configure("rewards.math.weight=1"), [], None, ["prompt"])

@@ -8,6 +8,8 @@ from groupwise import RunError
 from groupwise.episodes import Turn
 from groupwise.model.device import Device
 from groupwise.model.startup import start_backend
+from groupwise.model.weights import Snapshot
+from groupwise.objective.kl import kl_slope
 from groupwise.objective.objective import Objective
 from groupwise.objective.surrogates import SURROGATES
 from groupwise.training.learner import Learner
@@ -152,6 +154,10 @@ def test_a_users_surrogate_trains_and_is_audited(learn, tmp_path):
     assert metrics["audit/capped/weight"] == pytest.approx(metrics["audit/cispo/weight"])
 
 
+def step(learner, episodes):
+    return learner.accumulate(episodes, 0) | learner.apply(1e-3)
+
+
 def weights_of(model):
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 
@@ -168,7 +174,7 @@ def test_steps_are_stock_adamws_with_clipping_and_a_tied_step_still_moves(config
         reference.loss(stock, batch).backward()
         norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.5).item()
         adamw.step()
-        assert learner.step(batch, 1e-3, 0)["grad_norm"] == pytest.approx(norm, rel=1e-4)
+        assert step(learner, batch)["grad_norm"] == pytest.approx(norm, rel=1e-4)
     assert relative_error(weights_of(backend.model) - start, weights_of(stock) - start) < 1e-3
 
 
@@ -177,11 +183,57 @@ def test_a_non_finite_gradient_changes_nothing_is_counted_and_stops_the_run_if_r
     learner, before = Learner(config, backend, Objective.of(config)), weights_of(backend.model)
     poisoned = [tiny.episode(logprobs=[math.nan], advantage=1.0)]
     for count in (1, 2):
-        metrics = learner.step(poisoned, 1e-3, 0)
+        metrics = step(learner, poisoned)
         assert (metrics["grad_norm"], metrics["non_finite_steps"]) == (None, count)
     with pytest.raises(RunError, match="not finite"):
-        learner.step(poisoned, 1e-3, 0)
+        step(learner, poisoned)
     assert torch.equal(weights_of(backend.model), before)
     assert not any(
         value.any() for state in learner.optimiser.adamw.state.values() for value in state.values()
     )
+
+
+def moved(model):
+    generator = torch.Generator().manual_seed(1)
+    for parameter in model.parameters():
+        parameter.data.add_(0.02 * torch.randn(parameter.shape, generator=generator))
+    return model
+
+
+@pytest.mark.parametrize("aggregation", ["sequence", "token"])
+def test_kl_has_the_gradient_of_k3_against_the_starting_model_and_skips_nothing(configure, aggregation):
+    config = configure(
+        "objective.kl=0.3", f"objective.aggregation={aggregation}", "train.micro_batch_tokens=40"
+    )
+    backend, stock = tiny.backend(), moved(tiny.model())
+    learner = Learner(config, backend, Objective.of(config), Snapshot(backend.model))
+    moved(backend.model)
+    episodes = off_policy_episodes(stock)
+    metrics = learner.accumulate(episodes, 0)
+
+    pairs = reference.pairs_of(episodes)
+    ratios = [
+        start.detach() - now
+        for start, now in zip(
+            *(reference.logprobs(model, pairs) for model in (tiny.model(), stock)), strict=True
+        )
+    ]
+    k3 = [x.exp() - x - 1 for x in ratios]
+    penalty = (
+        torch.cat(k3).mean() if aggregation == "token" else torch.stack([row.mean() for row in k3]).mean()
+    )
+    (reference.loss(stock, episodes, aggregation=aggregation) + 0.3 * penalty).backward()
+    assert relative_error(take_gradient(backend.model), take_gradient(stock)) < 1e-5
+    assert metrics["kl"] == pytest.approx(torch.cat(k3).mean().item(), rel=1e-4)
+    assert metrics["kl/max_log_ratio"] == pytest.approx(torch.cat(ratios).max().item(), rel=1e-4)
+    assert torch.equal(weights_of(backend.model), weights_of(stock))
+
+
+def test_one_token_far_from_the_reference_gives_a_bounded_update_and_shows_in_the_log(configure):
+    config, backend = configure("objective.kl=1"), tiny.backend(attention_bias=False)
+    learner = Learner(config, backend, Objective.of(config), Snapshot(backend.model))
+    backend.model.lm_head.weight.data *= 30
+    metrics = step(learner, [tiny.episode(reply=range(4, 30), advantage=0.0)])
+    assert metrics["kl/max_log_ratio"] > 20
+    assert metrics["kl"] > 1e6 > metrics["grad_norm"]
+    assert kl_slope(torch.tensor(20.0)) == pytest.approx(1 - math.exp(5))

@@ -13,11 +13,7 @@ from safetensors.torch import load_file
 
 import groupwise
 from tests import reference, tiny
-from tests.toy import ROWS, timeless, vowels
-
-
-def train(config, rewards=(vowels,), data=ROWS, **options):
-    return groupwise.train(config, data=data, rewards=rewards, **options)
+from tests.toy import ROWS, timeless, train, vowels
 
 
 @pytest.mark.parametrize("family", ["llama", "hybrid"])

@@ -1,5 +1,7 @@
 """The command line. Exit status: 0 done, 1 the work failed, 2 the user's input is wrong."""
 
+import io
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -9,7 +11,12 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError
 
 import groupwise
-from groupwise.cli.train import train
+from groupwise.cli.check import check
+from groupwise.cli.eval import evaluate
+from groupwise.cli.grade import grade
+from groupwise.cli.import_trl import import_trl
+from groupwise.cli.merge import merge
+from groupwise.cli.train import sft, train
 from groupwise.errors import RunError, UsageError
 from groupwise.terminal import printable
 
@@ -27,7 +34,9 @@ def run(arguments: Sequence[str]) -> int:
         version=lambda: groupwise.__version__,
         help_format="plaintext",
     )
-    app.command(train)
+    for function in (train, sft, check, grade, import_trl, merge):
+        app.command(function)
+    app.command(evaluate, name="eval")
     try:
         command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
         return command(*bound.args, **bound.kwargs) or 0
@@ -38,7 +47,17 @@ def run(arguments: Sequence[str]) -> int:
         return _fail(f"{cause}Error: {error}", 1)
     except KeyboardInterrupt:
         return _fail("Interrupted.", 1)
+    except BrokenPipeError:  # the reader of stdout has seen enough
+        return 1
 
 
 def main() -> NoReturn:
-    sys.exit(run(sys.argv[1:]))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    status = run(sys.argv[1:])
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # or Python would try again at exit, and change the status
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(status)

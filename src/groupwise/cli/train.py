@@ -1,7 +1,17 @@
+from contextlib import suppress
 from pathlib import Path
 
+from groupwise.cli.output import Flag
+from groupwise.runs.run import Run
 
-def train(config: Path, /, *overrides: str) -> int:
+
+def _ended(run: Run) -> int:
+    with suppress(OSError):  # the terminal may have been closed long ago
+        print(run.folder)
+    return 0 if run.status == "completed" else 1
+
+
+def train(config: Path, /, *overrides: str, resume: Flag = False, accept_changes: Flag = False) -> int:
     """Train a model with GRPO.
 
     Example: groupwise train examples/addition.toml train.steps=4 objective.surrogate=dppo
@@ -9,10 +19,27 @@ def train(config: Path, /, *overrides: str) -> int:
     Args:
         config: A TOML or YAML file.
         overrides: KEY=VALUE pairs that replace the file's values.
+        resume: Go on from the last checkpoint in the run's folder, or start the run if there is none.
+        accept_changes: Resume although the config, data, code or model has changed, and record that.
     """
     from groupwise.config.loading import load_config
     from groupwise.training import api
 
-    run = api.train(load_config(config, overrides))
-    print(run.folder)
-    return 0 if run.status == "completed" else 1
+    return _ended(api.train(load_config(config, overrides), resume=resume, accept_changes=accept_changes))
+
+
+def sft(config: Path, /, *overrides: str, resume: Flag = False, accept_changes: Flag = False) -> int:
+    """Fine-tune a model on chats, completions or a task's solver, as a warm start.
+
+    Example: groupwise sft examples/countdown-sft.toml out=runs/warm
+
+    Args:
+        config: A TOML or YAML file.
+        overrides: KEY=VALUE pairs that replace the file's values.
+        resume: Go on from the last checkpoint in the run's folder, or start the run if there is none.
+        accept_changes: Resume although the config, data, code or model has changed, and record that.
+    """
+    from groupwise.config.loading import load_config
+    from groupwise.training import api
+
+    return _ended(api.sft(load_config(config, overrides), resume=resume, accept_changes=accept_changes))

@@ -1,11 +1,13 @@
 """Turning validation errors into messages that name the key and the mend."""
 
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from groupwise.errors import nearest
+from groupwise.errors import UsageError, nearest
+
+Model = TypeVar("Model", bound=BaseModel)
 
 
 def _table_of(annotation: Any) -> type[BaseModel] | None:
@@ -31,7 +33,7 @@ def _unknown_key(key: str, known: list[str]) -> str:
     for names in (siblings, everywhere):
         if match := nearest(name, names):
             return f"unknown key. Did you mean {names[match]}?"
-    return f"unknown key. The keys there are: {', '.join(siblings)}."
+    return f"unknown key. The keys there are: {', '.join(siblings) or 'none'}."
 
 
 def explain(error: ValidationError, schema: type[BaseModel], prefix: str = "") -> dict[str, str]:
@@ -52,3 +54,12 @@ def explain(error: ValidationError, schema: type[BaseModel], prefix: str = "") -
             wanted = "should be a table" if fault["type"] in ("model_type", "dict_type") else fault["msg"]
             faults.setdefault(key, f"{wanted.removeprefix('Input ')}, but is {fault['input']!r:.80}.")
     return faults
+
+
+def validated(schema: type[Model], values: Any, key: str) -> Model:
+    """The table that stands under `key` in a config, for those whose schema depends on another key."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        faults = explain(error, schema, f"{key}.")
+        raise UsageError("\n".join(f"{name}: {fault}" for name, fault in faults.items())) from None

@@ -106,6 +106,14 @@ def _override(tables: dict[str, Any], override: str) -> str:
     return key.strip()
 
 
+def read_pairs(pairs: Sequence[str]) -> dict[str, Any]:
+    """KEY=VALUE pairs as a table."""
+    tables: dict[str, Any] = {}
+    for pair in pairs:
+        _override(tables, pair)
+    return tables
+
+
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     path = None if isinstance(source, Config | Mapping) else Path(source)
     tables = expand_shorthands(_plain(read_tables(path) if path else source))

@@ -15,10 +15,13 @@ from pydantic import (
     model_validator,
 )
 
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[
-    tuple[Text, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -37,6 +40,12 @@ class OpenTable(Table):
         return dict(self.model_extra or {})
 
 
+class LoraConfig(Table):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat | None = None
+    targets: Texts = ()
+
+
 class ModelConfig(Table):
     name: Text
     revision: Text | None = None
@@ -44,6 +53,7 @@ class ModelConfig(Table):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     chat_template: Text | None = None
     thinking: bool | None = None
+    lora: LoraConfig | None = None
 
     @field_validator("device")
     @classmethod
@@ -62,12 +72,19 @@ class TaskConfig(Table):
     name: Text | None = None
     data: Text | None = None
     eval_data: Text | None = None
-    order: Literal["shuffle", "file"] = "shuffle"
+    subset: Text | None = None
+    split: Text | None = None
+    eval_split: Text | None = None
+    options: dict[str, Any] = Field(default_factory=dict)
+    order: Literal["shuffle", "file", "easy-first"] = "shuffle"
     split_seed: int = 0
     holdout: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] | None = None
     system_prompt: str | None = None
     prompt_column: Text | None = None
     answer_column: Text | None = None
+    completion_column: Text | None = None
+    difficulty_column: Text | None = None
+    integer_answers: bool = False
     chat: bool | None = None
 
 
@@ -88,6 +105,7 @@ class RolloutConfig(Table):
     concurrency: PositiveInt | None = None
     on_error: Literal["stop", "censor"] = "stop"
     max_censored: Share = 0.5
+    refill: NonNegativeInt = 0
 
     @model_validator(mode="before")
     @classmethod
@@ -132,6 +150,7 @@ class ObjectiveConfig(Table):
     surrogate: SurrogateConfig = SurrogateConfig()
     advantage: Literal["grpo", "centered", "rloo"] = "grpo"
     aggregation: Literal["sequence", "token", "constant"] = "sequence"
+    kl: NonNegativeFloat = 0.0
     mask_truncated: bool = False
 
 
@@ -140,15 +159,25 @@ class TrainConfig(Table):
     epochs: PositiveFloat | None = None
     updates_per_batch: PositiveInt = 1
     learning_rate: NonNegativeFloat = 1e-6
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    warmup_ratio: Share = 0.0
+    min_lr_ratio: Share = 0.0
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat = 1.0
     micro_batch_tokens: PositiveInt = 2048
+    save_every: NonNegativeInt = 50
+    keep_checkpoints: PositiveInt | None = None
+    keep_weights_every: PositiveInt | None = None
+    trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(_listed)] = ()
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("set steps or epochs, not both (the override train.steps=null removes a key)")
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("set warmup_steps or warmup_ratio, not both")
         return self
 
 
@@ -200,3 +229,21 @@ class Config(Table):
                 f"({self.rollout.prompts}): a batch is split into steps by whole groups"
             )
         return self
+
+    @classmethod
+    def from_trl(
+        cls,
+        recipe: Any,
+        model: str | None = None,
+        *,
+        processes: int | None = None,
+        trl_version: str | None = None,
+    ) -> "Config":
+        """The config for a `GRPOConfig`, or for a recipe as a dict or a YAML file.
+
+        What is ignored, approximated or not supported is printed on stderr. `model` is needed unless the
+        recipe names it, and `processes` is the number that TRL ran on.
+        """
+        from groupwise.config.trl.translation import import_recipe
+
+        return cls.model_validate(import_recipe(recipe, model, processes, trl_version))

@@ -1,15 +1,19 @@
 """Between text and token ids: chat templates, the thinking mode, BOS and stop tokens."""
 
+import json
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from groupwise.config.schema import ModelConfig, TaskConfig
-from groupwise.episodes import Message, Problem
+from groupwise.episodes import Message, Problem, Turn
 from groupwise.errors import UsageError, first_line
+from groupwise.model.tree import as_indices, common_prefix
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +30,20 @@ def _template_text(setting: str) -> str:
         raise UsageError(f"model.chat_template is neither a template nor a readable file: {error}") from error
 
 
+def _tools(problem: Problem) -> Any:
+    """The schemas in a column "tools", which data sets often keep as JSON text."""
+    tools = problem.columns.get("tools")
+    with suppress(ValueError):
+        tools = json.loads(tools) if isinstance(tools, str) else tools
+    return (
+        tools if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools) else None
+    )
+
+
 class Chat:
-    def __init__(self, tokenizer: Any, model: ModelConfig, task: TaskConfig) -> None:
+    def __init__(self, tokenizer: Any, model: ModelConfig, task: TaskConfig, *configs: Any) -> None:
+        """`configs` are the model's, which may name stop tokens."""
+        self._configs, self._is_raw = configs, task.chat is False
         self._tokenizer, self._system_prompt, self._thinking = tokenizer, task.system_prompt, model.thinking
         if model.chat_template:
             tokenizer.chat_template = _template_text(model.chat_template)
@@ -39,17 +55,19 @@ class Chat:
         ):
             log.warning("model.thinking has no effect: this model's chat template has no thinking switch.")
 
-    def _render(self, messages: Sequence[Message], thinking: bool | None, open_reply: bool = True) -> str:
+    def _render(
+        self, messages: Sequence[Message], thinking: bool | None, open_reply: bool = True, tools: Any = None
+    ) -> str:
         if not self._tokenizer.chat_template:
             raise UsageError(
                 "The prompts are chats, but the model has no chat template. Set model.chat_template, "
-                "or use plain string prompts with task.chat = false."
+                "or task.chat = false to use their plain text."
             )
         # Templates spell the switch in either way.
         switches = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
         try:
             text: str = self._tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=open_reply, **switches
+                list(messages), tokenize=False, add_generation_prompt=open_reply, tools=tools, **switches
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise UsageError(f"The chat template refused a prompt: {first_line(error)}") from error
@@ -63,18 +81,60 @@ class Chat:
             messages.insert(0, {"role": "system", "content": self._system_prompt})
         return messages
 
+    def _is_plain(self, problem: Problem) -> bool:
+        return self._is_raw or (isinstance(problem.prompt, str) and not self._wraps_strings)
+
+    def _context(self, problem: Problem, messages: Sequence[Message]) -> str:
+        """The text that the next reply follows."""
+        if self._is_plain(problem):
+            return "\n\n".join(message["content"] for message in messages)
+        return self._render(messages, self._thinking, tools=_tools(problem))
+
     def prompt_text(self, problem: Problem) -> str:
         messages = self.messages(problem)
-        if isinstance(problem.prompt, str) and not self._wraps_strings:
-            return "\n\n".join(message["content"] for message in messages)
         if messages[-1]["role"] == "assistant":  # the start of the reply is given
-            return self._render(messages[:-1], self._thinking) + str(messages[-1]["content"])
-        return self._render(messages, self._thinking)
+            return self._context(problem, messages[:-1]) + str(messages[-1]["content"])
+        return self._context(problem, messages)
+
+    def _reply_ids(self, problem: Problem, messages: Sequence[Message], context: str) -> tuple[int, ...]:
+        """The last message as the model would have to sample it after `context`, stop token and all."""
+        text, ending = messages[-1]["content"], self._tokenizer.eos_token or ""
+        if not self._is_plain(problem):
+            whole, ending = self._render(messages, self._thinking, False, _tools(problem)), self._reply_ending
+            # Some templates drop the reasoning of a finished turn, which is just what is to be learnt.
+            if whole.startswith(context) and all(
+                line.strip() in whole[len(context) :] for line in text.split("</think>")
+            ):
+                text, ending = whole[len(context) :], ""
+            elif context.rstrip().endswith("<think>"):
+                text = text.removeprefix("<think>").lstrip("\n")
+        ids = self._encode(text + ending)
+        ends = [index for index, token in enumerate(ids) if token in self.stop_ids]
+        eos = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
+        return tuple(ids[: ends[0] + 1] if ends else ids + eos)
+
+    def turns(self, problem: Problem, messages: Sequence[Message], first: int) -> list[Turn]:
+        """The assistant's messages from `first` on, each in the context that sampling would give it."""
+        turns: list[Turn] = []
+        before: tuple[int, ...] = ()
+        for index in (
+            index for index in range(first, len(messages)) if messages[index]["role"] == "assistant"
+        ):
+            context = self._context(problem, messages[:index])
+            prompt, reply = self.encode(context), self._reply_ids(problem, messages[: index + 1], context)
+            kept = common_prefix(as_indices(before), as_indices(prompt))
+            turns.append(Turn(prompt[kept:], reply, (), 0, len(turns) - 1 if turns else None, kept))
+            before = prompt + reply
+        return turns
+
+    def _encode(self, text: str) -> list[int]:
+        text = text.encode(errors="replace").decode()  # tokenizers refuse lone surrogates
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return ids
 
     def encode(self, text: str) -> tuple[int, ...]:
         """With exactly one BOS where the model wants one, whether or not the text spells it."""
-        text = text.encode(errors="replace").decode()  # tokenizers refuse lone surrogates
-        ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        ids = self._encode(text)
         return tuple(ids if ids[:1] == self._bos else self._bos + ids)
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
@@ -82,16 +142,21 @@ class Chat:
         text: str = self._tokenizer.decode(list(ids), **options)
         return text
 
-    def stop_ids(self, *configs: Any) -> frozenset[int]:
+    @cached_property
+    def _reply_ending(self) -> str:
+        """What the template puts after a reply."""
+        reply = {"role": "assistant", "content": _MARKER}
+        _, found, ending = self._render([_QUESTION, reply], self._thinking, False).rpartition(_MARKER)
+        return ending if found else ""
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
         """Every end token that the configs or the tokenizer name, and the one that ends a reply in a chat."""
         ids: set[int | None] = set()
-        for source in (*configs, self._tokenizer):
+        for source in (*self._configs, self._tokenizer):
             named = getattr(source, "eos_token_id", None)
             ids.update(named if isinstance(named, list) else [named])
         if self._tokenizer.chat_template:
-            reply = {"role": "assistant", "content": _MARKER}
-            _, found, ending = self._render([_QUESTION, reply], self._thinking, False).rpartition(_MARKER)
-            added = self._tokenizer.added_tokens_decoder
-            first = self._tokenizer.encode(ending.strip(), add_special_tokens=False)[:1] if found else []
+            added, first = self._tokenizer.added_tokens_decoder, self._encode(self._reply_ending.strip())[:1]
             ids.update(token for token in first if token in added and added[token].special)
         return frozenset(token for token in ids if token is not None)

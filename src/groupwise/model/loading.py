@@ -1,8 +1,11 @@
 """Loading a model and its tokenizer, with a short message for whatever a user can get wrong."""
 
+import hashlib
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,9 +13,13 @@ import torch
 import transformers
 from transformers.utils import logging as transformers_logging
 
-from groupwise.config.schema import ModelConfig
+from groupwise.config.schema import LoraConfig, ModelConfig
 from groupwise.errors import UsageError, first_line
 from groupwise.model.device import Device
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+_HASHED = ("*.safetensors", "*config.json", "tokenizer.json")
 
 
 @contextmanager
@@ -51,55 +58,111 @@ def context_tokens(config: Any) -> int | None:
     return limit if limit and limit > 0 else None
 
 
+def _folder_hash(folder: Path) -> str:
+    """Of the files that decide a model's outputs."""
+    digest = hashlib.sha256()
+    for path in sorted(path for pattern in _HASHED for path in folder.glob(pattern)):
+        if path.name != "optimizer.safetensors":  # which a checkpoint may lose
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _model_folder(name: str) -> str:
+    """A run stands for its final model."""
+    if (Path(name) / "run.json").is_file():
+        if not (Path(name) / "model").is_dir():
+            raise UsageError(f"model.name: the run {name} has no final model. Name one of its checkpoints.")
+        return str(Path(name).absolute() / "model")
+    return name
+
+
+def _read_adapter(settings: ModelConfig, path: Path) -> tuple[ModelConfig, str, str | None]:
+    """The settings with the adapter's own shape, and its base model's name and revision."""
+    with _explained(settings.name, "adapter"):
+        stored = json.loads(path.read_bytes())
+        if stored.get("peft_type") != "LORA":
+            raise ValueError(f"it is a {stored.get('peft_type')} adapter, and only LoRA is supported")
+        transformers.utils.cached_file(settings.name, ADAPTER_WEIGHTS, revision=settings.revision)
+        targets = stored.get("target_modules")
+        lora = LoraConfig(
+            rank=stored["r"],
+            alpha=stored["lora_alpha"],
+            targets=sorted(targets) if isinstance(targets, list) else (),
+        )
+        base = str(stored["base_model_name_or_path"])
+    for key in {"rank", "alpha"} & (settings.lora.model_fields_set if settings.lora else set()):
+        if getattr(settings.lora, key) not in (None, getattr(lora, key)):
+            raise UsageError(
+                f"model.lora.{key}: {settings.name} is an adapter with {key} {getattr(lora, key):g}, "
+                "and training goes on with it. Remove the key, or first use groupwise merge."
+            )
+    return settings.model_copy(update={"lora": lora}), base, stored.get("revision")
+
+
 @dataclass(frozen=True)
 class ModelSource:
     """All of a model but its weights: enough to check a run's inputs before the slow part."""
 
     settings: ModelConfig
+    base: str  # the name itself, unless that is an adapter
+    base_commit: str | None  # for a model from the hub
+    adapter: Path | None
     config: Any
     tokenizer: Any
     generation_config: Any
-    revision: str | None  # the commit, for a model from the hub
 
     @classmethod
     def open(cls, settings: ModelConfig) -> Self:
-        name, options = settings.name, {"revision": settings.revision, "trust_remote_code": False}
+        settings = settings.model_copy(update={"name": _model_folder(settings.name)})
+        name, revision, adapter = settings.name, settings.revision, None
+        with _explained(name, "configuration"):
+            found = transformers.utils.find_adapter_config_file(name, revision=revision)
+        if found:
+            adapter = Path(found).parent
+            settings, name, revision = _read_adapter(settings, Path(found))
+        options = {"revision": revision, "trust_remote_code": False}
         with _explained(name, "configuration"):
             config = transformers.AutoConfig.from_pretrained(name, **options)
-            cached = transformers.utils.cached_file(name, "config.json", revision=settings.revision)
+            cached = transformers.utils.cached_file(name, "config.json", revision=revision)
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
             raise UsageError(
                 f'model.name: "{name}" is a {config.model_type} model, not a causal language model.'
             )
         with _explained(name, "tokenizer"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+            has_own = adapter and Path(settings.name, "tokenizer_config.json").is_file()
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                settings.name if has_own else name, config=config, **options
+            )
             if len(tokenizer) <= len(tokenizer.all_special_ids):
                 raise ValueError("there are no tokenizer files")
         try:
-            generation = transformers.GenerationConfig.from_pretrained(name, revision=settings.revision)
+            generation = transformers.GenerationConfig.from_pretrained(name, revision=revision)
         except (OSError, ValueError):
             generation = transformers.GenerationConfig()
-        revision = None if Path(name).is_dir() else Path(cached).parent.name
-        return cls(settings, config, tokenizer, generation, revision)
+        base, commit = (
+            (str(Path(name).absolute()), None) if Path(name).is_dir() else (name, Path(cached).parent.name)
+        )
+        return cls(settings, base, commit, adapter, config, tokenizer, generation)
 
-    def load(self, device: Device) -> Any:
-        """The stock model, with fp32 master weights and without dropout."""
-        with _explained(self.settings.name, "weights"):
+    @cached_property
+    def revision(self) -> str:
+        """The commit of a model from the hub, or the hash of a folder; with an adapter, of both."""
+        base = self.base_commit or _folder_hash(Path(self.base))
+        return f"{_folder_hash(self.adapter)[:32]}+{base}" if self.adapter else base
+
+    def load(self, device: Device, folder: Path | None = None) -> Any:
+        """The stock model, with fp32 master weights and without dropout. `folder` has other weights."""
+        name = str(folder or self.base)
+        with _explained(name, "weights"):
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
-                self.settings.name,
-                revision=self.settings.revision,
+                name,
+                revision=self.base_commit,
                 dtype=torch.float32,
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
             )
         if missing := sorted(report["missing_keys"]):
-            raise UsageError(
-                f'model.name: "{self.settings.name}" lacks {len(missing)} weights, such as {missing[0]}.'
-            )
+            raise UsageError(f'model.name: "{name}" lacks {len(missing)} weights, such as {missing[0]}.')
         return model.to(device.place).eval()
-
-    def save(self, model: Any, folder: Path) -> None:
-        with quiet_transformers():
-            model.save_pretrained(folder)
-            self.tokenizer.save_pretrained(folder)

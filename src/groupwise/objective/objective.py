@@ -10,15 +10,33 @@ from groupwise.objective.selection import select_surrogate
 from groupwise.objective.surrogates import SURROGATES, Surrogate, Tokens
 
 
+class _Likelihood(Surrogate):
+    def weight(self, tokens: Tokens) -> Tensor:
+        return tokens.logp.new_ones(tokens.logp.shape)
+
+    def objective(self, tokens: Tokens, weight: Tensor) -> Tensor:
+        return tokens.logp
+
+
 @dataclass(frozen=True)
 class Objective:
     chosen: str
     surrogates: dict[str, Surrogate]  # all are audited, and the chosen one trains
+    kl: float = 0.0
+    imitates: bool = False
 
     @classmethod
     def of(cls, config: Config) -> Self:
         name, surrogate = select_surrogate(config.objective.surrogate)
-        return cls(name, {other: kind() for other, kind in SURROGATES.items()} | {name: surrogate})
+        return cls(
+            name,
+            {other: kind() for other, kind in SURROGATES.items()} | {name: surrogate},
+            config.objective.kl,
+        )
+
+    @classmethod
+    def for_imitation(cls) -> Self:
+        return cls("sft", {"sft": _Likelihood()}, imitates=True)
 
     def evaluate(
         self, tokens: Tokens, shares: Tensor, audit_shares: Tensor

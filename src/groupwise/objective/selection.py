@@ -4,10 +4,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from pydantic import ValidationError
 from torch import Tensor
 
-from groupwise.config.explain import explain
+from groupwise.config.explain import validated
 from groupwise.config.schema import SurrogateConfig
 from groupwise.errors import RunError, UsageError, first_line, suggest
 from groupwise.objective.surrogates import SURROGATES, Surrogate, Tokens
@@ -58,9 +57,4 @@ def select_surrogate(settings: SurrogateConfig) -> tuple[str, Surrogate]:
         raise UsageError(
             f'{_KEY}: there is no surrogate "{settings.name}". {suggest(settings.name, SURROGATES)}'
         )
-    kind = SURROGATES[settings.name]
-    try:
-        return settings.name, kind.model_validate(settings.parameters)
-    except ValidationError as error:
-        faults = explain(error, kind, f"{_KEY}.")
-        raise UsageError("\n".join(f"{key}: {fault}" for key, fault in faults.items())) from None
+    return settings.name, validated(SURROGATES[settings.name], settings.parameters, _KEY)

@@ -1,1 +1,9 @@
-"""Rewards: the built-in graders, and calling users' functions as TRL does."""
+"""Rewards. The built-in ones are functions in TRL's calling convention, for use with any trainer."""
+
+from groupwise.rewards.confidence import confidence_reward
+from groupwise.rewards.countdown import countdown_reward
+from groupwise.rewards.format import format_reward
+from groupwise.rewards.length import length_reward
+from groupwise.rewards.maths import math_reward
+
+__all__ = ["confidence_reward", "countdown_reward", "format_reward", "length_reward", "math_reward"]

@@ -4,12 +4,14 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
-from groupwise.episodes import Episode
+from pydantic import TypeAdapter, ValidationError
+
+from groupwise.episodes import Episode, Problem
 from groupwise.errors import UsageError, nearest, suggest
 
 _PROVIDED = (
@@ -18,6 +20,7 @@ _PROVIDED = (
     "completion_ids",
     "messages",
     "folder",
+    "in_reasoning",
     "trainer_state",
     "log_extra",
     "log_metric",
@@ -72,8 +75,13 @@ class Reward:
         }
         return named, any(item.kind is item.VAR_KEYWORD for item in listed)
 
-    def check(self, columns: Collection[str]) -> None:
-        """Refuse a function that the data and the config cannot feed, without calling it."""
+    @property
+    def is_built_in(self) -> bool:
+        module = getattr(getattr(self.function, "func", self.function), "__module__", None)
+        return str(module).startswith("groupwise.")
+
+    def checked(self, columns: Collection[str]) -> Self:
+        """Refuse a function that the data and the config cannot feed. Users' functions are not called."""
         named, takes_any = self._signature
         offered = [*_PROVIDED, *columns, *self.parameters]
         for name, parameter in named.items():
@@ -83,14 +91,37 @@ class Reward:
                     f"data nor one of the standard arguments. {suggest(name, offered)}"
                 )
         settable = ["weight", "function", *(name for name in named if name not in _PROVIDED)]
-        is_built_in = getattr(self.function, "__module__", "").startswith("groupwise.")
         for key in self.parameters:
             # **kwargs would swallow a misspelt key without a word.
-            if key not in named and (not takes_any or is_built_in or nearest(key, settable, 0.8)):
+            if key not in named and (not takes_any or self.is_built_in or nearest(key, settable, 0.8)):
                 raise UsageError(f"rewards.{self.name}.{key}: unknown key. {suggest(key, settable)}")
+        return self._tried(columns) if self.is_built_in else self
+
+    def _tried(self, columns: Collection[str]) -> Self:
+        """With the parameters in their declared types, after a call on an empty reply."""
+        typed = {}
+        for key, value in self.parameters.items():
+            try:
+                typed[key] = TypeAdapter(self._signature[0][key].annotation).validate_python(value)
+            except ValidationError as error:
+                wanted = error.errors()[0]["msg"].removeprefix("Input ")
+                raise UsageError(f"rewards.{self.name}.{key}: {wanted}, but is {value!r:.60}.") from None
+        reward, problem = replace(self, parameters=typed), Problem("", "", dict.fromkeys(columns))
+        empty = Episode(problem, 0, (), ({"role": "assistant", "content": ""},), "completed")
+        try:
+            reward.function(**reward.arguments([empty], TrainerState(), Notes()))
+        except UsageError as error:
+            raise UsageError(f"rewards.{self.name}: {error}") from None
+        return reward
 
     def arguments(self, episodes: Sequence[Episode], state: TrainerState, notes: Notes) -> dict[str, Any]:
-        columns = episodes[0].problem.columns
+        named, takes_any = self._signature
+        # A column that happens to be named like a built-in's setting must not set it.
+        columns = {
+            str(name): value
+            for name, value in episodes[0].problem.columns.items()
+            if not (self.is_built_in and name in named and named[name].kind is inspect.Parameter.KEYWORD_ONLY)
+        }
         lists = {name: [value] * len(episodes) for name, value in columns.items()} | {
             "prompts": [episode.problem.prompt for episode in episodes],
             "completions": [_completion(episode) for episode in episodes],
@@ -100,7 +131,8 @@ class Reward:
             "messages": [list(episode.messages) for episode in episodes],
             "folder": [None] * len(episodes),
         }
-        named, takes_any = self._signature
+        if "in_reasoning" in named:
+            lists["in_reasoning"] = [episode.in_reasoning for episode in episodes]
         # Copies, so that a function which edits its arguments cannot change the data or the record.
         values: dict[str, Any] = {
             name: [copy.deepcopy(item) if isinstance(item, list | dict) else item for item in items]

@@ -14,6 +14,7 @@ from groupwise.config.schema import Config
 from groupwise.episodes import Episode, Group, Outcome, Problem, Turn
 from groupwise.model.chat import Chat
 from groupwise.randomness import stream_key
+from groupwise.rewards.answers.reasoning import opens_reasoning
 from groupwise.rewards.reward import Reward, TrainerState
 from groupwise.rollout.calls import Caller, Inbox
 from groupwise.rollout.grading import Grading
@@ -46,6 +47,7 @@ class _Attempts:
     assignment: Assignment
     conditions: Conditions
     prompt_ids: tuple[int, ...]
+    in_reasoning: bool
     episodes: dict[int, Episode] = field(default_factory=dict)
 
 
@@ -73,8 +75,9 @@ class Runner:
     def start(self, assignments: Sequence[Assignment], conditions: Conditions) -> Pending:
         pending = Pending([None] * len(assignments), len(assignments))
         for place, assignment in enumerate(assignments):
-            prompt_ids = self._chat.encode(self._chat.prompt_text(assignment.problem))
-            attempts = _Attempts(assignment, conditions, prompt_ids)
+            text = self._chat.prompt_text(assignment.problem)
+            in_reasoning = opens_reasoning(text) or opens_reasoning(assignment.problem.prompt)
+            attempts = _Attempts(assignment, conditions, self._chat.encode(text), in_reasoning)
             for sample in range(conditions.samples):
                 future = self._sampler.submit(self._request(attempts, sample))
                 future.add_done_callback(partial(self._sampled, pending, place, attempts, sample))
@@ -120,7 +123,9 @@ class Runner:
         turn = Turn(attempts.prompt_ids, reply.ids, reply.logprobs, reply.version, entropy=reply.entropy)
         messages = *self._chat.messages(problem), {"role": "assistant", "content": reply.text}
         outcome: Outcome = "truncated" if reply.truncated else "completed"
-        attempts.episodes[sample] = Episode(problem, sample, (turn,), messages, outcome)
+        attempts.episodes[sample] = Episode(
+            problem, sample, (turn,), messages, outcome, in_reasoning=attempts.in_reasoning
+        )
         if len(attempts.episodes) < conditions.samples:
             return
         group = Group(

@@ -38,12 +38,15 @@ def _schema(reward_names: Sequence[str]) -> Any:
             "reason": pa.string(),
             "details": pa.string(),
             "reward": pa.float64(),
-            "rewards": pa.struct(dict.fromkeys(reward_names, pa.float64())),
+            # Parquet has no empty struct.
+            "rewards": pa.struct(dict.fromkeys(reward_names, pa.float64())) if reward_names else pa.null(),
             "advantage": pa.float64(),
             "policy_version": pa.int64(),
             "messages": pa.list_(_MESSAGE),
             "turns": pa.list_(_TURN),
             "extra": pa.string(),
+            "in_reasoning": pa.bool_(),
+            "replaced": pa.bool_(),
         }
     )
 
@@ -54,7 +57,7 @@ def _message(message: Message) -> dict[str, str | None]:
     return {"role": role, "content": content, "extra": to_json(others) if others else None}
 
 
-def _row(episode: Episode) -> dict[str, Any]:
+def _row(episode: Episode, has_rewards: bool) -> dict[str, Any]:
     return {
         "problem_id": episode.problem.id,
         "sample": episode.sample,
@@ -62,12 +65,13 @@ def _row(episode: Episode) -> dict[str, Any]:
         "reason": episode.reason,
         "details": episode.details and storable(episode.details),
         "reward": episode.reward,
-        "rewards": dict(episode.rewards),
+        "rewards": dict(episode.rewards) if has_rewards else None,
         "advantage": episode.advantage,
         "policy_version": episode.policy_version,
         "messages": [_message(message) for message in episode.messages],
         "turns": [{name: getattr(turn, name) for name in _TURN.names} for turn in episode.turns],
         "extra": to_json(episode.extra) if episode.extra else None,
+        "in_reasoning": episode.in_reasoning,
     }
 
 
@@ -82,8 +86,9 @@ def write_episodes(
                 "step": step,
                 "group": group.id,
                 "problem": to_json(group.problem.columns),
+                "replaced": group.replaced,
             }
-            rows += [shared | _row(episode) for episode in group.episodes]
+            rows += [shared | _row(episode, bool(reward_names)) for episode in group.episodes]
     with atomically(path) as draft:
         pq.write_table(pa.Table.from_pylist(rows, _schema(reward_names)), draft, compression="zstd")
 
@@ -93,6 +98,7 @@ def read_episodes(path: Path) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = pq.ParquetFile(path).read().to_pylist()
     for row in rows:
         row["problem"], row["extra"] = json.loads(row["problem"]), json.loads(row["extra"] or "{}")
+        row["rewards"] = row["rewards"] or {}
         for message in row["messages"]:
             message.update(json.loads(message.pop("extra") or "{}"))
     return rows

@@ -1,5 +1,7 @@
 """Writing files so that a reader never sees half of one, and values that JSON and UTF-8 cannot hold."""
 
+import hashlib
+import itertools
 import json
 import math
 import os
@@ -8,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from groupwise.errors import RunError, first_line
 
 FORMAT_VERSION = 1
 
@@ -31,9 +35,9 @@ def _plain(value: Any) -> Any:
     return _plain(value.tolist() if hasattr(value, "tolist") else str(value))
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
+def to_json(value: Any, indent: int | None = None, ascii_only: bool = False) -> str:
     """Strict JSON: a number that is not finite becomes null, and an unknown object its text."""
-    return json.dumps(_plain(value), indent=indent, ensure_ascii=False)
+    return json.dumps(_plain(value), indent=indent, ensure_ascii=ascii_only)
 
 
 def _sync(path: Path) -> None:
@@ -53,21 +57,47 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # The writers in Rust give the system's error only in their message.
+        if not isinstance(error, OSError) and "(os error" not in str(error):
+            raise
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise RunError(f"Cannot write {path}: {cause}. What was written before is whole.") from None
+
+
+@contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """A hidden path to write a file or a folder to. It takes the place of `path` once it is whole on disk."""
-    path.parent.mkdir(exist_ok=True)
-    draft = path.with_name(f".{path.name}.partial")
-    remove(draft)
-    try:
-        yield draft
-        for written in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
-            _sync(written)
-        if path.is_dir():
-            remove(path)
-        draft.replace(path)
-        _sync(path.parent)
-    finally:
-        remove(draft)
+    draft, old = (path.with_name(f".{path.name}{part}.partial") for part in ("", ".old"))
+    with writing(path):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            remove(draft)
+            yield draft
+            for written in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
+                _sync(written)
+            if path.is_dir():
+                remove(old)
+                path.replace(old)
+            draft.replace(path)
+            _sync(path.parent)
+            remove(old)
+        finally:
+            remove(draft)
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def next_numbered(folder: Path, stem: str) -> Path:
+    return next(
+        path for number in itertools.count(1) if not (path := folder / f"{stem}-{number}.json").exists()
+    )
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -34,6 +34,7 @@ class LaunchLog(logging.Handler):
             logging.getLogger("groupwise").removeHandler(self)
 
     def write_to(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
         self._path = folder / f"launch-{len(list(folder.glob('launch-*.log'))) + 1}.log"
         self.flush()
 

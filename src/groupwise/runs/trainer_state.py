@@ -23,6 +23,7 @@ def trainer_state(record: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]
         "num_train_epochs": math.ceil(round(epoch / step * max_steps, 9)) if step else 0,
         "logging_steps": 1,
         "eval_steps": config["eval"]["every"],
+        "save_steps": config["train"]["save_every"],
         "train_batch_size": config["rollout"]["prompts"] * config["rollout"]["group_size"],
         "num_input_tokens_seen": last.get("num_tokens", 0),
         "log_history": [_with_older_names(row) for row in metrics],

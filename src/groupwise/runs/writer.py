@@ -1,114 +1,125 @@
 """Writing a run folder."""
 
-import itertools
-import logging
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from time import monotonic
 from typing import Any, Self
 
 from groupwise.episodes import Group
-from groupwise.errors import UsageError
+from groupwise.runs import checkpoints
 from groupwise.runs.episode_table import write_episodes
-from groupwise.runs.files import FORMAT_VERSION, atomically, remove, to_json, write_json
-from groupwise.runs.launch_log import LaunchLog
+from groupwise.runs.files import FORMAT_VERSION, atomically, remove, to_json, write_json, writing
+from groupwise.runs.folder import LOCK, claim
+from groupwise.runs.model_card import model_card
 from groupwise.runs.run import Run
 from groupwise.runs.trainer_state import trainer_state
-
-log = logging.getLogger(__name__)
 
 # trainer_state.json is rewritten whole, so doing that at every step would take quadratic time.
 _STATE_SECONDS = 30
 
 
-def _taken(folder: Path) -> UsageError:
-    holds = (
-        "already holds a run"
-        if (folder / "run.json").exists()
-        else "already exists and is not an empty folder"
-    )
-    return UsageError(f"out: {folder} {holds}, and is never overwritten. Choose another with out=FOLDER.")
-
-
-def refuse_existing(out: str | None) -> None:
-    folder = Path(out or "").expanduser()
-    if out and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise _taken(folder)
-
-
-def _claim(out: str | None) -> Path:
-    """Making `logs/` is the claim: of two processes, only one can succeed."""
-    numbered = (Path("runs", f"{number:03}") for number in itertools.count(1))
-    for folder in [Path(out).expanduser()] if out else (path for path in numbered if not path.exists()):
-        try:
-            (folder / "logs").mkdir(parents=True)
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise UsageError(f"out: cannot create {folder}: {error.strerror}.") from error
-        return folder.absolute()
-    raise _taken(folder)
-
-
-def _now() -> str:
+def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
+def _number(path: Path) -> int:
+    number = path.stem.rpartition("-")[2]
+    return int(number) if number.isdecimal() else -1
+
+
+def write_evaluation(path: Path, summary: Mapping[str, Any], groups: Sequence[Group]) -> None:
+    write_episodes(path.with_suffix(".parquet"), None, {summary["step"]: groups}, list(summary["rewards"]))
+    write_json(path, summary)
+
+
 class RunWriter:
-    def __init__(self, folder: Path, record: dict[str, Any]) -> None:
-        self.folder, self._record = folder, record
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.is_new = not (folder / "run.json").exists()
+        self.record: dict[str, Any] = (
+            {"format_version": FORMAT_VERSION, "started": now()} if self.is_new else Run(folder).record
+        )
         self._state_written = -float("inf")
 
     @classmethod
-    def create(cls, out: str | None, launch_log: LaunchLog) -> Self:
-        refuse_existing(out)
-        writer = cls(_claim(out), {"format_version": FORMAT_VERSION, "status": "running", "started": _now()})
-        writer.update()
-        launch_log.write_to(writer.folder / "logs")
-        log.info("Writing the run to %s", writer.folder)
-        return writer
+    @contextmanager
+    def open(cls, out: str | None, resume: bool) -> Iterator[Self]:
+        folder, lock = claim(out, resume)
+        try:
+            yield cls(folder)
+        finally:
+            lock.release()
 
     def update(self, **fields: Any) -> None:
         """Add to `run.json`."""
-        self._record |= fields
-        write_json(self.folder / "run.json", self._record)
+        self.record |= fields
+        write_json(self.folder / "run.json", self.record)
 
     def add_rollouts(self, batch: int, steps: Mapping[int, Sequence[Group]]) -> None:
         write_episodes(
-            self.folder / f"rollouts/batch-{batch:06}.parquet", batch, steps, self._record["rewards"]
+            self.folder / f"rollouts/batch-{batch:06}.parquet", batch, steps, list(self.record["rewards"])
         )
 
     def add_metrics(self, row: Mapping[str, Any]) -> None:
-        with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
+        path = self.folder / "metrics.jsonl"
+        with writing(path), path.open("a", encoding="utf-8") as file:
             file.write(to_json(row) + "\n")
+            file.flush()
+            os.fsync(file.fileno())  # a checkpoint must not get to the disk before its rows
         if monotonic() - self._state_written > _STATE_SECONDS:
-            self._write_trainer_state()
+            self._write_trainer_state(self.folder)
+
+    def has_evaluation(self, step: int) -> bool:
+        return (self.folder / f"evals/step-{step}.json").exists()
 
     def add_evaluation(self, summary: Mapping[str, Any], groups: Sequence[Group]) -> None:
-        path = self.folder / f"evals/step-{summary['step']}.json"
-        names = list(dict.fromkeys([*self._record["rewards"], summary["metric"]]))
-        write_episodes(path.with_suffix(".parquet"), None, {summary["step"]: groups}, names)
-        write_json(path, summary)
+        write_evaluation(self.folder / f"evals/step-{summary['step']}.json", summary, groups)
 
-    def save_model(self, save: Callable[[Path], None]) -> None:
+    def save_checkpoint(self, step: int, state: dict[str, Any], save: Callable[[Path], None]) -> None:
+        with atomically(self.folder / f"checkpoint-{step}") as draft:
+            save(draft)
+            self._write_trainer_state(draft)
+            checkpoints.seal(draft, state)
+        if keep := self.record["config"]["train"]["keep_checkpoints"]:
+            checkpoints.thin_out(self.folder, keep)
+
+    def save_model(self, step: int, save: Callable[[Path], None]) -> None:
         with atomically(self.folder / "model") as draft:
             save(draft)
+            (draft / "README.md").write_text(model_card(Run(self.folder), step), encoding="utf-8")
+
+    def rewind(self, step: int, batch: int) -> None:
+        """Take back what was written after a checkpoint, so that it can be written again."""
+        for later in (path for number, path in checkpoints.by_step(self.folder).items() if number > step):
+            aside = later.with_name(f"passed-over-{later.name}")
+            remove(aside)
+            later.replace(aside)
+        for path in [
+            *self.folder.glob(".*.partial"),
+            *self.folder.glob("*/.*.partial"),
+            *(path for path in self.folder.glob("rollouts/batch-*") if _number(path) >= batch),
+            *(path for path in self.folder.glob("evals/step-*") if _number(path) > step or not step),
+        ]:
+            remove(path)
+        if (path := self.folder / "metrics.jsonl").exists():
+            # Cutting a file needs no free space, and cannot lose the rows before the cut.
+            os.truncate(path, sum(map(len, path.read_bytes().splitlines(keepends=True)[:step])))
 
     def finish(self, status: str, error: str | None = None) -> None:
-        self._write_trainer_state()
-        self.update(status=status, error=error, ended=_now())
+        self.update(status=status, error=error, ended=now())
+        self._write_trainer_state(self.folder)
 
     def discard(self) -> None:
         """Take back a run that never made a step."""
-        for name in ("logs", "evals", "rollouts", "run.json"):
-            remove(self.folder / name)
+        for name in ("logs", "evals", "rollouts", "tensorboard", "wandb", "run.json", LOCK):
+            with suppress(OSError):
+                remove(self.folder / name)
         if not any(self.folder.iterdir()) and self.folder != Path.cwd():
             self.folder.rmdir()
 
-    def _write_trainer_state(self) -> None:
-        if "config" in self._record:
-            write_json(
-                self.folder / "trainer_state.json", trainer_state(self._record, Run(self.folder).metrics)
-            )
-            self._state_written = monotonic()
+    def _write_trainer_state(self, folder: Path) -> None:
+        write_json(folder / "trainer_state.json", trainer_state(self.record, Run(self.folder).metrics))
+        self._state_written = monotonic()

@@ -13,5 +13,6 @@ def generate(split_seed: int) -> list[dict[str, Any]]:
     rows = []
     for index in permutation(stream_key("addition", split_seed, "order"), len(pairs)):
         a, b = pairs[index][::-1] if swaps[index] else pairs[index]
-        rows.append({"prompt": f"What is {a} + {b}?", "answer": str(a + b)})
+        carries = (a % 10 + b % 10 > 9) + (a + b > 99)
+        rows.append({"prompt": f"What is {a} + {b}?", "answer": str(a + b), "difficulty": carries})
     return rows

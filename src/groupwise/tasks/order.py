@@ -1,26 +1,59 @@
 """The order of training: an endless stream of problems, epoch after epoch."""
 
+import math
+import re
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
+from groupwise.config.schema import TaskConfig
 from groupwise.episodes import Problem
+from groupwise.errors import UsageError
 from groupwise.randomness import permutation, stream_key
+from groupwise.tasks.columns import DIFFICULTY_COLUMNS, cell, choose_column
+
+_RANKS = {"easy": 1, "medium": 2, "hard": 3}
 
 
-@lru_cache(maxsize=2)
-def _shuffled(seed: int, epoch: int, count: int) -> np.ndarray:
-    return permutation(stream_key("order", seed, epoch), count)
+def _difficulty(value: Any) -> float:
+    """Of 2.5, "Level 3" or "easy". A problem without one comes last."""
+    if number := re.search(r"-?[0-9]+(?:[.,][0-9]+)?(?:e-?[0-9]+)?", str(value)):
+        return float(number[0].replace(",", "."))
+    return _RANKS.get(str(value).strip().lower(), math.inf)
+
+
+def difficulties(problems: Sequence[Problem], task: TaskConfig) -> np.ndarray:
+    key = "task.difficulty_column"
+    column = choose_column(problems[0].columns, "the data", key, task.difficulty_column, DIFFICULTY_COLUMNS)
+    values = np.array([_difficulty(cell(problem.columns, column)) for problem in problems] if column else [])
+    if not np.isfinite(values).any():
+        raise UsageError(
+            f'task.order = "easy-first" needs a column of numbers or levels. Name it with {key}.'
+        )
+    return values
 
 
 class ProblemStream:
-    def __init__(self, problems: Sequence[Problem], order: str, seed: int) -> None:
-        self.problems, self._order, self._seed = problems, order, seed
+    def __init__(self, problems: Sequence[Problem], task: TaskConfig, seed: int) -> None:
+        self.problems, self._order, self._seed = problems, task.order, seed
+        self._difficulties = difficulties(problems, task) if task.order == "easy-first" else None
+        self._epoch_order = lru_cache(maxsize=2)(self._shuffled)
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        order = permutation(stream_key("order", self._seed, epoch), len(self.problems))
+        if self._difficulties is None:
+            return order
+        return order[np.argsort(self._difficulties[order], kind="stable")]
 
     def at(self, position: int) -> tuple[Problem, int]:
         """The problem at a position in the stream, and its epoch. No state is involved."""
         epoch, index = divmod(position, len(self.problems))
-        if self._order == "shuffle":
-            index = _shuffled(self._seed, epoch, len(self.problems))[index]
-        return self.problems[index], epoch
+        return self.problems[index if self._order == "file" else self._epoch_order(epoch)[index]], epoch
+
+    def replacement(self, position: int, refill_round: int, batch_size: int) -> Problem:
+        """A problem in place of one whose group tied. Where the order matters, it is one that is due soon."""
+        if self._order != "shuffle":
+            return self.at(position + refill_round * batch_size)[0]
+        return self.problems[stream_key("refill", self._seed, position, refill_round) % len(self.problems)]

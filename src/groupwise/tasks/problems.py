@@ -1,61 +1,113 @@
-"""From rows to problems: choosing the columns, and giving each problem a stable id."""
+"""From a table's rows to problems, each with a stable id."""
 
 import hashlib
 import json
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from groupwise.config.schema import TaskConfig
 from groupwise.episodes import Message, Problem
-from groupwise.errors import UsageError, suggest
-from groupwise.tasks.prompts import read_prompt, refuse_media
+from groupwise.errors import UsageError
+from groupwise.rewards.answers.gold import ANSWER_COLUMNS
+from groupwise.rewards.countdown import Puzzle
+from groupwise.tasks import countdown
+from groupwise.tasks.columns import CHAT_COLUMNS, PROMPT_COLUMNS, cell, choose_column, plain_name
+from groupwise.tasks.data.table import Table
+from groupwise.tasks.prompts import media_columns, read_prompt, refuse_media
 
-_PROMPT_COLUMNS = ("prompt", "question", "problem", "messages")
-_ANSWER_COLUMNS = ("answer", "final_answer", "ground_truth", "solution")
-
-
-def _choose(
-    columns: Sequence[str], key: str, named: str | None, usual: Sequence[str], source: str
-) -> str | None:
-    if named and named not in columns:
-        raise UsageError(f'{key}: {source} has no column "{named}". {suggest(named, columns)}')
-    return named or next((name for name in usual if name in columns), None)
+Prompt = str | Sequence[Message]
 
 
-def prompt_id(prompt: str | Sequence[Message]) -> str:
-    """The same for the same prompt, wherever it stands in whichever file."""
-    text = prompt if isinstance(prompt, str) else json.dumps(prompt, sort_keys=True, default=str)
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
+@dataclass(frozen=True)
+class Layout:
+    prompt_column: str | None
+    answer_column: str | None
+    is_countdown: bool
+
+
+def _is_countdown(row: dict[str, Any], task: TaskConfig, has_prompts: bool) -> bool:
+    """With prompts of its own, a file of `numbers` and targets may be any task."""
+    with suppress(ValueError):  # a bad puzzle is reported with its line
+        if Puzzle.find(row) is None:
+            return False
+    is_named = "countdown" in (task.name, row.get("data_source")) or "nums" in map(plain_name, row)
+    return is_named or not has_prompts
+
+
+def find_layout(table: Table, task: TaskConfig, whole_chats: bool) -> Layout:
+    if not table.rows:
+        raise UsageError(f"{table.name} has no rows.")
+    columns, first = table.columns(), table.rows[0]
+    usual = (*CHAT_COLUMNS, *PROMPT_COLUMNS) if whole_chats else PROMPT_COLUMNS
+    prompt = choose_column(first, table.name, "task.prompt_column", task.prompt_column, usual)
+    answer = choose_column(first, table.name, "task.answer_column", task.answer_column, ANSWER_COLUMNS)
+    is_countdown = _is_countdown(first, task, prompt is not None)
+    if task.name == "countdown" and not is_countdown:
+        raise UsageError(f'{table.name} needs the columns "nums" and "target" for countdown.')
+    if prompt is None and not is_countdown:
+        listed = ", ".join(f"{column!s:.40}" for column in columns[:20])
+        raise UsageError(f"{table.name} has no prompt column among: {listed}. Set task.prompt_column.")
+    return Layout(prompt, answer, is_countdown)
+
+
+def _identity(prompt: Prompt, with_system: bool) -> str:
+    """The same for a string and for a chat of that one message, whatever the spacing and the letter case."""
+    if not isinstance(prompt, str):
+        prompt = " ".join(
+            message["content"]
+            if message["role"] == "user"
+            else json.dumps(message, sort_keys=True, default=str)
+            for message in prompt
+            if with_system or message["role"] != "system" or len(prompt) == 1
+        )
+    return " ".join(prompt.casefold().split())
 
 
 def family(problem: Problem) -> str:
-    """What the copies of one prompt have in common."""
-    return problem.id.partition("-")[0]
+    """What the copies of one problem have in common."""
+    return problem.id[:16]
 
 
-def to_problems(
-    rows: Sequence[tuple[int, Mapping[str, Any]]], task: TaskConfig, source: str, unit: str
-) -> list[Problem]:
-    """`rows` are numbered in `unit`s, lines or rows, for messages."""
-    if not rows:
-        raise UsageError(f"{source} has no rows.")
-    columns = list(dict.fromkeys(column for _, row in rows for column in row))
-    prompt_column = _choose(columns, "task.prompt_column", task.prompt_column, _PROMPT_COLUMNS, source)
-    answer_column = _choose(columns, "task.answer_column", task.answer_column, _ANSWER_COLUMNS, source)
-    if prompt_column is None:
-        raise UsageError(f"{source} has no prompt column among {', '.join(columns)}. Set task.prompt_column.")
-    problems, copies = [], Counter[str]()
-    for number, row in rows:
+def _prompt(row: dict[str, Any], column: str, has_reply: bool) -> Prompt:
+    prompt = read_prompt(cell(row, column))
+    # A whole conversation ends with a reference reply, which the policy must not see.
+    is_answered = (
+        has_reply and not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant"
+    )
+    return prompt[:-1] if is_answered else prompt
+
+
+def to_problems(table: Table, layout: Layout) -> list[Problem]:
+    column, answer = layout.prompt_column, layout.answer_column
+    media, has_reply = media_columns(table.rows[0]), plain_name(column) in CHAT_COLUMNS
+    prompts: list[Prompt] = []
+    puzzles: list[Puzzle] = []
+    for row, place in zip(table.rows, table.places, strict=True):
         try:
-            refuse_media(row)
-            prompt = read_prompt(row.get(prompt_column))
+            if media:
+                refuse_media(row, media)
+            if layout.is_countdown:
+                puzzles.append(countdown.add_columns(row))
+            prompts.append(_prompt(row, column, has_reply) if column else countdown.question(puzzles[-1]))
         except ValueError as error:
-            raise UsageError(f"{source}, {unit} {number}: {error}.") from None
-        values = {column: row.get(column) for column in columns}
-        if answer_column:
-            values["answer"] = values[answer_column]
-        name = prompt_id(prompt)
-        copies[name] += 1
-        problems.append(Problem(name if copies[name] == 1 else f"{name}-{copies[name]}", prompt, values))
+            raise UsageError(f"{place}: {error}.") from None
+        if answer and answer != "answer":
+            row["answer"] = cell(row, answer)
+    if layout.is_countdown:
+        identities = [f"countdown {sorted(puzzle.numbers)} {puzzle.target}" for puzzle in puzzles]
+    else:
+        # A system prompt that all rows share says nothing about which problem a row is.
+        systems = {
+            prompt[0]["content"]
+            for prompt in prompts
+            if not isinstance(prompt, str) and prompt[0]["role"] == "system"
+        }
+        identities = [_identity(prompt, len(systems) > 1) for prompt in prompts]
+    problems, copies = [], dict[str, int]()
+    for identity, prompt, row, place in zip(identities, prompts, table.rows, table.places, strict=True):
+        name = hashlib.sha256(identity.encode("utf-8", "surrogatepass")).hexdigest()[:16]
+        count = copies[name] = copies.get(name, 0) + 1
+        problems.append(Problem(name if count == 1 else f"{name}-{count}", prompt, row, place))
     return problems

@@ -1,11 +1,17 @@
 """What counts as a prompt: a string, or a chat of text messages."""
 
-from collections.abc import Mapping
+import ast
+import json
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from groupwise.episodes import Message
 
 _MEDIA_COLUMNS = frozenset({"image", "images", "video", "videos", "audio", "audios", "pixel_values"})
+_STORED_CHAT = re.compile(r"""\[\{\s*["'](?:role|content|from)["']""")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _TEXT_ONLY = "groupwise trains on text only, not on vision or audio input"
 
 
@@ -21,26 +27,44 @@ def _text(content: Any) -> str:
 
 
 def _message(message: Any) -> Message:
+    if isinstance(message, Mapping) and isinstance(message.get("from"), str):
+        message = {
+            "role": _SHAREGPT_ROLES.get(message["from"], message["from"]),
+            "content": message.get("value"),
+        }
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError('each message should look like {"role": "user", "content": "..."}')
     present = {key: value for key, value in message.items() if value is not None}
     return present | {"content": _text(present.get("content", "" if "tool_calls" in present else None))}
 
 
+def _stored_chat(text: str) -> Any:
+    """A CSV cell can hold a chat only as text, in JSON or as pandas prints it."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            return parse(text)
+    return text
+
+
 def read_prompt(value: Any) -> str | list[Message]:
     """The prompt in its plain form. Raises `ValueError` with the reason if the value is none."""
+    if isinstance(value, str) and value.startswith("[{") and _STORED_CHAT.match(value):
+        value = _stored_chat(value)
+    if isinstance(value, str) and value and not value.isspace():
+        return value
+    value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple) and value:
         return [_message(message) for message in value]
-    if value is None or (isinstance(value, str | list) and not (value and str(value).strip())):
+    if value is None or isinstance(value, str | list):
         raise ValueError("the prompt is empty")
-    if not isinstance(value, str):
-        raise ValueError(f"the prompt should be a string or a list of messages, but is {value!r:.60}")
-    return value
+    raise ValueError(f"the prompt should be a string or a list of messages, but is {value!r:.60}")
 
 
-def refuse_media(row: Mapping[str, Any]) -> None:
-    for column, value in row.items():
-        if column.lower() in _MEDIA_COLUMNS and not (
-            value is None or (isinstance(value, str | list) and not value)
-        ):
+def media_columns(columns: Iterable[str]) -> list[str]:
+    return [column for column in columns if str(column).lower() in _MEDIA_COLUMNS]
+
+
+def refuse_media(row: Mapping[str, Any], columns: Iterable[str]) -> None:
+    for column in columns:
+        if not (row[column] is None or (isinstance(row[column], str | list) and not row[column])):
             raise ValueError(f'the column "{column}" holds images or other media; {_TEXT_ONLY}')

@@ -1,26 +1,33 @@
 """A config's task, as problems to train on and problems held out."""
 
+import gc
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeAlias
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeAlias
 
 from groupwise.config.schema import TaskConfig
 from groupwise.episodes import Problem
-from groupwise.errors import UsageError, suggest
-from groupwise.tasks import addition
-from groupwise.tasks.problems import to_problems
-from groupwise.tasks.reading import read_rows
+from groupwise.errors import UsageError
+from groupwise.rewards.answers.gold import gold_number
+from groupwise.tasks.columns import known_names
+from groupwise.tasks.data.sources import Selection, read_source
+from groupwise.tasks.data.table import Table
+from groupwise.tasks.duplicates import report_duplicates
+from groupwise.tasks.generators import generate, grader_of
+from groupwise.tasks.order import difficulties
+from groupwise.tasks.problems import Layout, find_layout, to_problems
 from groupwise.tasks.split import hold_out, without
 
 log = logging.getLogger(__name__)
 
 Rows: TypeAlias = Iterable[Mapping[str, Any] | str]
 
-_GENERATORS = {"addition": addition.generate}
+_HASHED_AT_ONCE = 1000
 
 
 @dataclass(frozen=True)
@@ -28,45 +35,123 @@ class Task:
     train: list[Problem]
     held_out: list[Problem]
     grader: str | None  # the built-in reward that says whether an answer is right
+    prompt_column: str | None = None
+    skipped: Mapping[str, int] = field(default_factory=dict)  # problems, by cause
+
+    @property
+    def columns(self) -> set[str]:
+        return set.intersection(*({*part[0].columns} for part in (self.train, self.held_out) if part))
+
+    def skipping(self, cause: str, fault: Callable[[Problem], str | None], what: str, mend: str) -> Self:
+        """Without the problems that have a fault, which are reported. If most have, that is an error."""
+        kept = []
+        for kind, problems in (("training", self.train), ("held-out", self.held_out)):
+            faults = list(map(fault, problems))
+            kept.append([problem for problem, found in zip(problems, faults, strict=True) if not found])
+            examples = [
+                f"{problem.place} ({found})" for problem, found in zip(problems, faults, strict=True) if found
+            ]
+            message = f"{len(examples)} of {len(problems)} {kind} {what}, such as {'; '.join(examples[:3])}"
+            if 2 * len(examples) > len(problems) and (kind == "training" or len(problems) >= 10):
+                raise UsageError(f"{message}. {mend}")
+            if examples:
+                log.warning("%s. They are skipped.", message)
+        count = len(self.train) + len(self.held_out) - sum(map(len, kept))
+        return replace(self, train=kept[0], held_out=kept[1], skipped={**self.skipped, cause: count})
+
+
+def _stand_in(value: Any) -> Any:
+    """For an object that JSON cannot hold. Its repr serves, unless that has its address in it."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    return type(value).__name__ if " at 0x" in (text := repr(value)) else text
 
 
 def content_hash(problems: Sequence[Problem]) -> str:
     digest = hashlib.sha256()
-    for problem in problems:
-        # The type stands in for an object that JSON cannot hold: its repr may contain its address.
-        text = json.dumps([problem.id, problem.columns], default=lambda value: type(value).__name__)
-        digest.update(text.encode())
+    for start in range(0, len(problems), _HASHED_AT_ONCE):
+        rows = [(problem.id, problem.columns) for problem in problems[start : start + _HASHED_AT_ONCE]]
+        digest.update(json.dumps(rows, default=_stand_in, skipkeys=True).encode())
     return digest.hexdigest()
 
 
-def _problems(source: Rows | str, task: TaskConfig, argument: str) -> list[Problem]:
-    if isinstance(source, str | Path):
-        return to_problems(read_rows(Path(source)), task, str(source), "line")
-    rows = [{"prompt": row} if isinstance(row, str) else row for row in source]
-    if isinstance(source, Mapping) or not all(isinstance(row, Mapping) for row in rows):
-        raise UsageError(f'{argument} should be a list of rows such as {{"prompt": "..."}}.')
-    return to_problems(list(enumerate(rows, 1)), task, argument, "row")
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """The garbage collector would go through a million fresh rows again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
-def load_task(task: TaskConfig, data: Rows | None = None, eval_data: Rows | None = None) -> Task:
-    """`data` and `eval_data` take the place of the config's."""
-    if task.name and task.name not in _GENERATORS:
-        raise UsageError(
-            f'task.name: there is no built-in task "{task.name}". {suggest(task.name, _GENERATORS)}'
-        )
+def _is_integer(answer: Any) -> bool:
+    value = gold_number(answer)
+    return value is not None and value.denominator == 1
+
+
+def _load(
+    source: Rows | str, task: TaskConfig, for_evaluation: bool, whole_chats: bool
+) -> tuple[list[Problem], Layout]:
+    if isinstance(source, str | os.PathLike):
+        selection = Selection(task.subset, task.eval_split if for_evaluation else task.split, for_evaluation)
+        table = read_source(os.fspath(source), selection, known_names(task))
+    else:
+        table = Table.passed("eval_data" if for_evaluation else "data", source)
+    layout = find_layout(table, task, whole_chats)
+    chosen = [
+        f'prompts from "{layout.prompt_column}"' if layout.prompt_column else "prompts of our own",
+        "countdown puzzles"
+        if layout.is_countdown
+        else f'answers from "{layout.answer_column}"'
+        if layout.answer_column
+        else "no answers",
+    ]
+    log.info("%s: %s rows, with %s.", table.name, f"{len(table.rows):,}", " and ".join(chosen))
+    problems = to_problems(table, layout)
+    report_duplicates(problems, table.name, bool(layout.answer_column) and not layout.is_countdown)
+    if task.integer_answers:
+        problems = [problem for problem in problems if _is_integer(problem.columns.get("answer"))]
+        if not problems:
+            raise UsageError(
+                f"task.integer_answers: no row of {table.name} has a whole number as its answer."
+            )
+        log.info("%s of them have a whole number as their answer.", f"{len(problems):,}")
+    return problems, layout
+
+
+@_no_collections()
+def load_task(
+    task: TaskConfig, data: Rows | None = None, eval_data: Rows | None = None, whole_chats: bool = False
+) -> Task:
+    """`data` and `eval_data` replace the config's. `whole_chats` prefers a column of them, for SFT."""
+    grader = task.name and grader_of(task.name)
     source = task.data if data is None else data
-    if source is None and task.name:
-        source = _GENERATORS[task.name](task.split_seed)
-    if source is None:
+    if source is not None:
+        problems, layout = _load(source, task, False, whole_chats)
+        grader = grader or ("countdown" if layout.is_countdown else None)
+    elif task.name:
+        table = Table.numbered(task.name, generate(task.name, task))
+        layout = Layout("prompt", None, grader == "countdown")
+        problems = to_problems(table, layout)
+    else:
         raise UsageError('The config has no task. Set task.data to a file, or task.name = "addition".')
-    problems = _problems(source, task, "data")
-    eval_source = task.eval_data if eval_data is None else eval_data
-    held_out = hold_out(problems, task) if eval_source is None else _problems(eval_source, task, "eval_data")
+    eval_source = (task.eval_data or (task.eval_split and task.data)) if eval_data is None else eval_data
+    held_out = (
+        hold_out(problems, task) if eval_source is None else _load(eval_source, task, True, whole_chats)[0]
+    )
     train = without(problems, held_out)
     if not train:
         raise UsageError("Every problem is also in the evaluation data, so none is left to train on.")
     if eval_source is not None and len(train) < len(problems):
         log.warning(
-            "%d problems are also in the evaluation data and are not trained on.", len(problems) - len(train)
+            "Train and eval overlap: %d problems are also in the evaluation data, and are not trained on.",
+            len(problems) - len(train),
         )
-    return Task(train, held_out, task.name)
+    if task.order == "easy-first":
+        difficulties(train, task)
+    return Task(train, held_out, grader, layout.prompt_column)

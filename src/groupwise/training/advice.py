@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from groupwise.config.schema import Config
 from groupwise.episodes import Group
+from groupwise.rewards.verdicts import logged
 
 
 def first_batch_warnings(groups: Sequence[Group], config: Config) -> list[str]:
@@ -18,6 +19,15 @@ def first_batch_warnings(groups: Sequence[Group], config: Config) -> list[str]:
         warnings.append(
             f"Every reply of the first batch was truncated, at {longest} tokens or fewer{effect}. "
             f"Raise {setting}, or set rollout.stop."
+        )
+    unanswered = [
+        episode for episode in scored if str(logged(episode.extra, "reason")).startswith("no answer")
+    ]
+    if 2 * len(unanswered) > len(scored):
+        warnings.append(
+            f"No answer was found in {len(unanswered)} of the first {len(scored)} replies "
+            f"({logged(unanswered[0].extra, 'reason').partition(': ')[2]}). Raise rollout.max_tokens, or "
+            'ask for the form in task.system_prompt, such as "Put your final answer in \\boxed{}."'
         )
     if scored and all(group.tied for group in groups):
         rewards = {episode.reward for episode in scored}

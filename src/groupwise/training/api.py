@@ -1,15 +1,42 @@
-"""`groupwise.train`."""
+"""`groupwise.train` and `groupwise.sft`."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 from groupwise.config.loading import ConfigSource, load_config
-from groupwise.rewards.selection import Functions, select_rewards
+from groupwise.config.schema import Config
+from groupwise.rewards.selection import Functions
+from groupwise.runs.folder import check_out
 from groupwise.runs.launch_log import LaunchLog
 from groupwise.runs.run import Run
-from groupwise.runs.writer import RunWriter, refuse_existing
-from groupwise.tasks.task import Rows, load_task
+from groupwise.runs.writer import RunWriter
+from groupwise.tasks.task import Rows
 from groupwise.training.progress import Progress
+from groupwise.training.reporting import OnStep
+from groupwise.training.request import Request
+
+
+def _run(
+    config: ConfigSource,
+    read: Callable[[Config], Request],
+    on_step: OnStep | None,
+    resume: bool,
+    accept_changes: bool,
+) -> Run:
+    progress, launch_log = Progress(), LaunchLog()
+    with progress.showing(), launch_log.recording():
+        settings = load_config(config)
+        check_out(settings.out, resume)
+        request = read(settings)
+
+        # Importing torch takes seconds, which a mistake found above need not wait for.
+        from groupwise.training.inputs import Inputs
+        from groupwise.training.session import Session
+
+        inputs = Inputs.check(request)
+        with RunWriter.open(settings.out, resume) as writer:
+            Session(inputs, writer, progress, on_step).launch(launch_log, accept_changes)
+    return Run(writer.folder)
 
 
 def train(
@@ -18,9 +45,11 @@ def train(
     data: Rows | None = None,
     eval_data: Rows | None = None,
     rewards: Functions = (),
-    on_step: Callable[[dict[str, Any]], object] | None = None,
+    on_step: OnStep | None = None,
+    resume: bool = False,
+    accept_changes: bool = False,
 ) -> Run:
-    """Train a model, and return its run.
+    """Train a model with GRPO, and return its run.
 
     Args:
         config: The path of a TOML or YAML file, a dict of the same shape, or a `Config`.
@@ -28,23 +57,26 @@ def train(
         eval_data: Rows to evaluate on, in place of `task.eval_data`.
         rewards: Reward functions in TRL's calling convention, beside those of the config.
         on_step: Called with each step's row of metrics.
+        resume: Go on with the run in `out` from its last checkpoint, or start it if there is none.
+        accept_changes: Resume although the config, the data, the code or the model has changed.
 
-    Raises `UsageError` for a mistake in the input and `RunError` if the work fails. After an interrupt it
-    returns the run so far, with the status "interrupted".
+    Raises `UsageError` for a mistake in the input and `RunError` if the work fails. After Ctrl-C it returns
+    the run so far, with the status "interrupted".
     """
-    progress, launch_log = Progress(), LaunchLog()
-    with progress.showing(), launch_log.recording():
-        settings = load_config(config)
-        refuse_existing(settings.out)
-        task = load_task(settings.task, data, eval_data)
-        columns = set.intersection(*({*part[0].columns} for part in (task.train, task.held_out) if part))
-        chosen = select_rewards(settings, rewards, task.grader, columns)
+    read = partial(Request.read, "train", data=data, eval_data=eval_data, functions=rewards)
+    return _run(config, read, on_step, resume, accept_changes)
 
-        # Importing torch takes seconds, which a mistake found above need not wait for.
-        from groupwise.training.inputs import Inputs
-        from groupwise.training.session import launch
 
-        inputs = Inputs.check(settings, task, chosen)
-        writer = RunWriter.create(settings.out, launch_log)
-        launch(inputs, writer, progress, on_step)
-    return Run(writer.folder)
+def sft(
+    config: ConfigSource,
+    *,
+    data: Rows | None = None,
+    eval_data: Rows | None = None,
+    rewards: Functions = (),
+    on_step: OnStep | None = None,
+    resume: bool = False,
+    accept_changes: bool = False,
+) -> Run:
+    """Fine-tune a model on replies. The arguments are those of `train`; rewards serve only to evaluate."""
+    read = partial(Request.read, "sft", data=data, eval_data=eval_data, functions=rewards)
+    return _run(config, read, on_step, resume, accept_changes)

@@ -7,6 +7,7 @@ from typing import Any
 
 from groupwise.config.schema import EvalConfig
 from groupwise.episodes import Episode, Group, Problem
+from groupwise.rewards.confidence import calibration
 from groupwise.rewards.reward import TrainerState
 from groupwise.rewards.selection import Rewards
 from groupwise.rollout.censoring import describe_censored
@@ -16,14 +17,14 @@ from groupwise.training.metrics import mean, reward_names
 log = logging.getLogger(__name__)
 
 
-def run_evaluation(
+def evaluate(
     runner: Runner,
     problems: Sequence[Problem],
     settings: EvalConfig,
     rewards: Rewards,
     version: int,
     state: TrainerState,
-) -> list[Group]:
+) -> tuple[dict[str, Any], list[Group]]:
     """Every evaluation uses the same random numbers. A censored episode gets one more try."""
     assignments = [Assignment(index, problem, ("eval",)) for index, problem in enumerate(problems)]
     conditions = Conditions(settings.samples, settings.temperature, version, rewards.evaluation, state)
@@ -34,19 +35,24 @@ def run_evaluation(
         groups[again.id] = replace(again, episodes=tuple(new if old.censored else old for old, new in pairs))
     if causes := describe_censored(episode for group in groups for episode in group.episodes):
         log.warning("Held-out episodes were censored twice and are left out of the score: %s.", causes)
-    return groups
+    return summarise(groups, rewards.metric, state.global_step), groups
 
 
-def summarise(groups: Sequence[Group], metric: str, step: int) -> dict[str, Any]:
+def summarise(groups: Sequence[Group], metric: str | None, step: int) -> dict[str, Any]:
     episodes = [episode for group in groups for episode in group.episodes]
     scored = [episode for episode in episodes if not episode.censored]
 
     def score(episode: Episode, if_censored: float | None = None) -> float | None:
-        return if_censored if episode.censored else episode.rewards.get(metric)
+        return if_censored if episode.censored else episode.rewards.get(metric or "")
 
     def accuracy(if_censored: float | None) -> float | None:
         return mean(mean(score(episode, if_censored) for episode in group.episodes) for group in groups)
 
+    stated = [
+        (item.extra["confidence/stated"], item.extra["confidence/correct"])
+        for item in scored
+        if "confidence/stated" in item.extra
+    ]
     return {
         "step": step,
         "metric": metric,
@@ -61,6 +67,7 @@ def summarise(groups: Sequence[Group], metric: str, step: int) -> dict[str, Any]
         "censored": len(episodes) - len(scored),
         "accuracy_if_censored_wrong": accuracy(0.0),
         "accuracy_if_censored_right": accuracy(1.0),
+        **(calibration(stated) if stated else {}),
         "examples": [
             {
                 "problem_id": episode.problem.id,

@@ -1,53 +1,62 @@
 """Everything that a run takes from its user, read and checked before the model's weights are loaded."""
 
+import hashlib
 import logging
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.metadata import version
+from pathlib import Path
 from platform import python_version
 from typing import Any, Self
 
 import torch
 
 from groupwise.config.schema import Config
-from groupwise.episodes import Problem
-from groupwise.errors import UsageError
+from groupwise.episodes import Message, Problem, Turn
 from groupwise.model.chat import Chat
 from groupwise.model.device import Device
 from groupwise.model.loading import ModelSource, context_tokens
 from groupwise.objective.objective import Objective
 from groupwise.objective.selection import UserSurrogate
+from groupwise.rewards.answers.reasoning import opens_reasoning
 from groupwise.rewards.selection import Rewards
+from groupwise.runs.lineage import Lineage
+from groupwise.tasks.demonstrations import Teacher
+from groupwise.tasks.problems import family
 from groupwise.tasks.task import Task, content_hash
+from groupwise.training.plan import Plan
+from groupwise.training.request import Request
 from groupwise.usercode import code_hash
 
 log = logging.getLogger(__name__)
 
-_LIBRARIES = ("groupwise", "torch", "transformers", "tokenizers", "numpy", "numba")
+_LIBRARIES = ("groupwise", "torch", "transformers", "tokenizers", "numpy", "numba", "peft", "sympy")
 # More than a chat template adds to a message.
 _TEMPLATE_TOKENS = 64
+_LORA_LEARNING_RATE = 1e-5
 
 
-def _fitting(problems: Sequence[Problem], chat: Chat, limit: int, kind: str) -> list[Problem]:
-    """The problems whose prompt leaves room for a reply. A prompt is never cut."""
-    if not problems:
-        return []
-    overhead = len(chat.encode(chat.prompt_text(replace(problems[0], prompt="?"))))
+def _resolved(config: Config, source: ModelSource, lineage: Lineage) -> Config:
+    """With the settings that depend on the model filled in."""
+    model, train = source.settings, config.train
+    if model.thinking is None:
+        model = model.model_copy(update={"thinking": lineage.thinking})
+    elif lineage.thinking not in (None, model.thinking):
+        log.warning(
+            "model.thinking is %s, but the model was trained with the opposite.", str(model.thinking).lower()
+        )
+    if model.lora and "learning_rate" not in train.model_fields_set:
+        train = train.model_copy(update={"learning_rate": _LORA_LEARNING_RATE})
+    return config.model_copy(update={"model": model, "train": train})
 
-    def fits(problem: Problem) -> bool:
-        # A token is at least a byte, so most prompts need not be tokenised to know.
-        parts = [problem.prompt] if isinstance(problem.prompt, str) else problem.prompt
-        bound = overhead + sum(len(str(part).encode(errors="replace")) + _TEMPLATE_TOKENS for part in parts)
-        return bound < limit or 0 < len(chat.encode(chat.prompt_text(problem))) < limit
 
-    kept = [problem for problem in problems if fits(problem)]
-    message = f"{len(problems) - len(kept)} of {len(problems)} {kind} prompts leave no room in {limit} tokens"
-    if 2 * len(kept) < len(problems):
-        raise UsageError(f"{message}. Raise rollout.max_context if the model allows it, or shorten them.")
-    if len(kept) < len(problems):
-        log.warning("%s, and are skipped.", message)
-    return kept
+def _context_limit(config: Config, source: ModelSource) -> int:
+    limit = context_tokens(source.config) or sys.maxsize
+    if (config.rollout.max_context or 0) > limit:
+        log.warning("rollout.max_context is above this model's context, so %d tokens is the limit.", limit)
+    return min(limit, config.rollout.max_context or limit)
 
 
 @dataclass(frozen=True)
@@ -55,54 +64,132 @@ class Inputs:
     config: Config
     task: Task
     rewards: Rewards
+    teacher: Teacher | None
     objective: Objective
     device: Device
     source: ModelSource
+    lineage: Lineage
     chat: Chat
     context_tokens: int
-    skipped_prompts: int
 
     @classmethod
-    def check(cls, config: Config, task: Task, rewards: Rewards) -> Self:
-        objective = Objective.of(config)
+    def check(cls, request: Request) -> Self:
+        config, teacher = request.config, request.teacher
+        objective = Objective.for_imitation() if teacher else Objective.of(config)
         device = Device.choose(config.model.device, config.model.dtype)
         source = ModelSource.open(config.model)
-        chat = Chat(source.tokenizer, config.model, config.task)
-        limit = context_tokens(source.config) or sys.maxsize
-        if (config.rollout.max_context or 0) > limit:
-            log.warning(
-                "rollout.max_context is above this model's context, so %d tokens is the limit.", limit
-            )
-        limit = min(limit, config.rollout.max_context or limit)
-        held_out = task.held_out[: config.eval.problems]
-        fitting = replace(
-            task,
-            train=_fitting(task.train, chat, limit, "training"),
-            held_out=_fitting(held_out, chat, limit, "held-out"),
+        lineage = Lineage.read(Path(source.settings.name))
+        config = _resolved(config, source, lineage)
+        chat = Chat(
+            source.tokenizer,
+            config.model,
+            config.task,
+            source.generation_config,
+            source.config.get_text_config(),
         )
-        skipped = len(task.train) + len(held_out) - len(fitting.train) - len(fitting.held_out)
-        chat.prompt_text(fitting.train[0])  # a template that refuses the data should do so now
-        return cls(config, fitting, rewards, objective, device, source, chat, limit, skipped)
+        limit = _context_limit(config, source)
+        inputs = cls(
+            config, request.task, request.rewards, teacher, objective, device, source, lineage, chat, limit
+        )
+        inputs = replace(inputs, task=inputs._fitting())
+        inputs._warn()
+        return inputs
+
+    def _fitting(self) -> Task:
+        """The problems that leave room for a reply. A prompt is never cut."""
+        chat, limit, teacher = self.chat, self.context_tokens, self.teacher
+        overhead = len(chat.encode(chat.prompt_text(replace(self.task.train[0], prompt="?"))))
+
+        def fault(problem: Problem) -> str | None:
+            parts: list[Any] = [problem.prompt] if isinstance(problem.prompt, str) else [*problem.prompt]
+            if teacher and not teacher.is_solver:
+                parts += [*teacher.replies(problem), problem.columns.get("tools")]
+            # A token is at least a byte, so most prompts need not be tokenised to know.
+            if overhead + len(str(parts).encode(errors="replace")) + _TEMPLATE_TOKENS * len(parts) < limit:
+                return None
+            tokens = len(chat.encode(chat.prompt_text(problem)))
+            if teacher and not teacher.is_solver:
+                turns = self.demonstrate(teacher, problem)[1]
+                tokens = (
+                    max(turn.parent_tokens + len(turn.prompt_ids + turn.completion_ids) for turn in turns) - 1
+                )
+            return None if 0 < tokens < limit else f"{tokens} tokens"
+
+        what = f"{'conversations do not fit' if teacher else 'prompts leave no room'} in {limit} tokens"
+        return self.task.skipping(
+            "too_long", fault, what, "Raise rollout.max_context if the model allows it, or shorten them."
+        )
+
+    def _warn(self) -> None:
+        first, held_out = self.task.train[0], self.task.held_out
+        text = self.chat.prompt_text(first)  # a template that refuses the data should do so now
+        if opens_reasoning(first.prompt) and not opens_reasoning(text):
+            log.warning(
+                "The prompts end in <think>, but the chat template closes the turn after it. "
+                "Set task.chat = false to have the model go on from there."
+            )
+        if seen := sum(family(problem) in self.lineage.problem_ids for problem in held_out):
+            log.warning(
+                "%d of the %d held-out problems were in the warm start's training data, so the score "
+                "is too good. Give both runs the same task, task.holdout and task.split_seed.",
+                seen,
+                len(held_out),
+            )
+
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan(self.config, self.task.train)
+
+    def demonstrate(self, teacher: Teacher, problem: Problem) -> tuple[Sequence[Message], list[Turn]]:
+        """The teacher's conversation, and the turns to learn. Raises `ValueError` if there are none."""
+        prompt = self.chat.messages(problem)
+        messages = [*prompt, *teacher.replies(problem)]
+        turns = self.chat.turns(problem, messages, 1 if teacher.whole_chat else len(prompt))
+        if not turns:
+            raise ValueError("the assistant says nothing")
+        return messages, turns
+
+    @property
+    def kind(self) -> str:
+        return "sft" if self.teacher else "train"
+
+    def lineage_after(self, run: Path, step: int) -> Lineage:
+        model = self.config.model
+        entry = {
+            "run": run.name,
+            "kind": self.kind,
+            "step": step,
+            "model": model.name,
+            "model_revision": self.source.revision,
+            "data": self._hashes["data"],
+        }
+        return self.lineage.after(entry, map(family, self.task.train), model.thinking)
+
+    @cached_property
+    def _hashes(self) -> dict[str, str | None]:
+        rewards = (reward for reward in self.rewards.evaluation if not reward.is_built_in)
+        code = {f"rewards.{reward.name}": code_hash(reward.function) for reward in rewards}
+        if isinstance(surrogate := self.objective.surrogates[self.objective.chosen], UserSurrogate):
+            code["objective.surrogate"] = code_hash(surrogate.function)
+        template = hashlib.sha256(repr(self.source.tokenizer.chat_template).encode()).hexdigest()
+        data = {"data": content_hash(self.task.train), "eval_data": content_hash(self.task.held_out)}
+        return {**data, "chat_template": template, **code}
 
     def record(self) -> dict[str, Any]:
         """What `run.json` says of them."""
-        code = {f"rewards.{reward.name}": code_hash(reward.function) for reward in self.rewards.evaluation}
-        if isinstance(surrogate := self.objective.surrogates[self.objective.chosen], UserSurrogate):
-            code["objective.surrogate"] = code_hash(surrogate.function)
         return {
+            "kind": self.kind,
             "config": self.config.model_dump(),
+            "max_steps": self.plan.steps,
             "versions": {"python": python_version()} | {name: version(name) for name in _LIBRARIES},
             "model_revision": self.source.revision,
+            "lineage": list(self.lineage.runs),
             "rewards": {reward.name: reward.weight for reward in self.rewards.training},
-            "hashes": {
-                "data": content_hash(self.task.train),
-                "eval_data": content_hash(self.task.held_out),
-                **code,
-            },
+            "hashes": self._hashes,
             "problems": {
                 "train": len(self.task.train),
                 "held_out": len(self.task.held_out),
-                "too_long": self.skipped_prompts,
+                **self.task.skipped,
             },
             "device": str(self.device.place),
             "dtype": str(self.device.dtype).removeprefix("torch."),

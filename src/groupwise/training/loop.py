@@ -1,102 +1,140 @@
 """The training loop."""
 
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from groupwise.episodes import Group
-from groupwise.objective.advantages import with_advantages
+from groupwise.interrupts import Interrupts
+from groupwise.model.weights import Snapshot
 from groupwise.rewards.reward import TrainerState
-from groupwise.rollout.censoring import CensorWatch, describe_censored
-from groupwise.rollout.runner import Conditions
-from groupwise.runs.writer import RunWriter
-from groupwise.training.advice import first_batch_warnings
-from groupwise.training.evaluation import run_evaluation, summarise
+from groupwise.runs.checkpoints import OPTIMISER, Checkpoint
+from groupwise.training.experience import Experience, Rollouts
+from groupwise.training.imitation import Imitation
 from groupwise.training.inputs import Inputs
 from groupwise.training.learner import Learner
-from groupwise.training.metrics import episode_metrics, total_tokens
-from groupwise.training.plan import Batch, Plan
+from groupwise.training.metrics import total_tokens
+from groupwise.training.plan import Batch, Position
 from groupwise.training.policy import Policy
-from groupwise.training.progress import Progress
-
-log = logging.getLogger(__name__)
-
-OnStep = Callable[[dict[str, Any]], object]
+from groupwise.training.reporting import Reporting
 
 
 class Trainer:
     def __init__(
-        self, inputs: Inputs, policy: Policy, writer: RunWriter, progress: Progress, on_step: OnStep | None
+        self,
+        inputs: Inputs,
+        policy: Policy,
+        reporting: Reporting,
+        interrupts: Interrupts,
+        checkpoint: Checkpoint | None,
     ) -> None:
-        self._inputs, self._config, self._policy = inputs, inputs.config, policy
-        self._writer, self._progress, self._on_step = writer, progress, on_step
-        self._learner = Learner(inputs.config, policy.startup.backend, inputs.objective)
-        self._censoring = CensorWatch(inputs.config.rollout.max_censored)
-        self.plan = Plan(inputs.config, inputs.task.train)
-        self.step = self._version = self._tokens = 0
+        self._inputs, self._config, self._plan, self._policy = inputs, inputs.config, inputs.plan, policy
+        self._reporting, self._writer, self._interrupts = reporting, reporting.writer, interrupts
+        self._reference = Snapshot(policy.weights.model) if inputs.objective.kl else None
+        if checkpoint:
+            policy.weights.restore(checkpoint.folder)
+        self._learner = Learner(inputs.config, policy.startup.backend, inputs.objective, self._reference)
+        self._experience: Experience = (
+            Imitation(inputs, inputs.teacher, policy, self._learner)
+            if inputs.teacher
+            else Rollouts(inputs, policy)
+        )
+        self.position = Position()
+        # What a checkpoint needs beside the tensors. None while the weights are between two batches.
+        self._boundary: dict[str, Any] | None = None
+        if checkpoint:
+            self._restore(checkpoint)
+        self.saved_step = self.position.step
 
     def run(self) -> None:
-        self._progress.begin(self.step, self.plan.steps)
-        self._evaluate()
-        for batch in map(self.plan.batch, range(self.plan.batches)):
-            started = perf_counter()
-            steps = self._roll_out(batch)
+        self._reporting.begin(self.position.step, self._plan.steps)
+        self._evaluate_if_due()
+        while self.position.step < self._plan.steps:
+            batch, started = self._plan.batch(self.position), perf_counter()
+            steps = self._experience.gather(batch, self._state())
+            self._writer.add_rollouts(batch.index, steps)
+            self._experience.review(batch, steps)
             sampling_seconds = (perf_counter() - started) / len(steps)
-            for step, groups in steps.items():
-                self._learn(step, groups, sampling_seconds, weights_published=step == batch.first_step)
-            self._version += 1
-            self._policy.sampler.publish(self._version)
-            if self.plan.is_due(batch, self._config.eval.every):
-                self._evaluate()
+            for groups in steps.values():
+                self._learn(batch, groups, sampling_seconds)
+            self._policy.sampler.publish(self.position.batch)
+            settings = self._config.train
+            if self._plan.is_due(batch, settings.save_every, settings.keep_weights_every):
+                self.save_checkpoint()
+            self._evaluate_if_due()
 
     def _state(self) -> TrainerState:
-        return TrainerState(self.step, self.plan.steps, self.plan.epoch_after(self.step))
+        return TrainerState(self.position.step, self._plan.steps, self._plan.epoch(self.position))
 
-    def _roll_out(self, batch: Batch) -> dict[int, Sequence[Group]]:
-        """Sample, grade and record a batch. Returns the groups of each of its steps."""
-        rollout, rewards = self._config.rollout, self._inputs.rewards.training
-        version = max(0, batch.index - rollout.max_lag)
-        conditions = Conditions(rollout.group_size, rollout.temperature, version, rewards, self._state())
-        graded = self._policy.runner.run(batch.assignments, conditions)
-        groups = [with_advantages(group, self._config.objective.advantage) for group in graded]
-        steps = batch.steps(groups)
-        self._writer.add_rollouts(batch.index, steps)
-        self._censoring.observe(groups)
-        if causes := describe_censored(episode for group in groups for episode in group.episodes):
-            log.warning("Censored in batch %d: %s.", batch.index, causes)
-        for warning in first_batch_warnings(groups, self._config) if batch.index == 0 else ():
-            log.warning(warning)
-        return steps
+    def _learn(self, batch: Batch, groups: Sequence[Group], sampling_seconds: float) -> None:
+        self._interrupts.check()
+        started, step = perf_counter(), self.position.step + 1
+        episodes = [episode for group in groups if not group.replaced for episode in group.episodes]
+        learned = self._learner.accumulate(episodes, batch.index if step == batch.first_step else None)
+        with self._interrupts.held():
+            self._boundary = None
+            learned |= self._learner.apply(self._plan.learning_rate(step))
+            self.position = batch.advance(self.position, total_tokens(groups))
+            training_seconds = perf_counter() - started
+            row = {"step": step} | self._experience.metrics(groups, batch.index) | learned
+            row |= {
+                "step": step,
+                "epoch": self._plan.epoch(self.position),
+                "num_tokens": self.position.tokens,
+                "step_time": sampling_seconds + training_seconds,
+                "time/sampling": sampling_seconds,
+                "time/training": training_seconds,
+            }
+            self._writer.add_metrics(row)
+            if step == batch.last_step:
+                self._mark_boundary(batch)
+        self._reporting.show_step(row, episodes)
+        self._interrupts.check()
 
-    def _learn(
-        self, step: int, groups: Sequence[Group], sampling_seconds: float, weights_published: bool
-    ) -> None:
-        started = perf_counter()
-        episodes = [episode for group in groups for episode in group.episodes]
-        rate = self._config.train.learning_rate
-        learned = self._learner.step(episodes, rate, self._version if weights_published else None)
-        self.step, self._tokens = step, self._tokens + total_tokens(groups)
-        training_seconds = perf_counter() - started
-        row = {"step": step} | episode_metrics(groups, self._version) | learned
-        row |= {
-            "step": step,
-            "epoch": self.plan.epoch_after(step),
-            "num_tokens": self._tokens,
-            "step_time": sampling_seconds + training_seconds,
-            "time/sampling": sampling_seconds,
-            "time/training": training_seconds,
+    def _evaluate_if_due(self) -> None:
+        self._interrupts.check()
+        step, problems = self.position.step, self._inputs.task.held_out
+        is_due = step in (0, self._plan.steps) or (self._boundary and self._boundary["evaluate"])
+        if problems and is_due and not self._writer.has_evaluation(step):
+            self._reporting.add_evaluation(
+                *self._experience.evaluate(problems, self.position.batch, self._state())
+            )
+
+    def _mark_boundary(self, batch: Batch) -> None:
+        self._boundary = {
+            "position": asdict(self.position),
+            "optimiser": self._learner.optimiser.counters,
+            "experience": self._experience.memory,
+            "evaluate": batch.crosses(self._config.eval.every),
+            "keep_weights": batch.crosses(self._config.train.keep_weights_every),
         }
-        self._writer.add_metrics(row)
-        self._progress.show_step(row, episodes)
-        if self._on_step:
-            self._on_step(dict(row))
 
-    def _evaluate(self) -> None:
-        problems, rewards = self._inputs.task.held_out, self._inputs.rewards
-        if problems:
-            runner, settings = self._policy.runner, self._config.eval
-            groups = run_evaluation(runner, problems, settings, rewards, self._version, self._state())
-            summary = summarise(groups, rewards.metric, self.step)
-            self._writer.add_evaluation(summary, groups)
-            self._progress.show_evaluation(summary)
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        self._boundary = state = checkpoint.state
+        self.position = Position(**state["position"])
+        self._learner.optimiser.restore(checkpoint.folder / OPTIMISER, state["optimiser"])
+        self._experience.memory = state["experience"]
+        self._policy.sampler.publish(self.position.batch)
+
+    def _save_weights(self, folder: Path) -> None:
+        if self._reference:
+            self._reference.leave()  # an interrupt may have cut that short
+        self._policy.weights.save(folder)
+        self._inputs.lineage_after(self._writer.folder, self.position.step).write(folder)
+
+    def save_checkpoint(self) -> None:
+        """Does nothing between two batches, or if this step is saved already."""
+
+        def save(folder: Path) -> None:
+            self._save_weights(folder)
+            self._learner.optimiser.save(folder / OPTIMISER)
+
+        if self._boundary and self.saved_step < self.position.step:
+            with self._interrupts.held():
+                self._writer.save_checkpoint(self.position.step, self._boundary, save)
+                self.saved_step = self.position.step
+
+    def save_model(self) -> None:
+        self._writer.save_model(self.position.step, self._save_weights)

@@ -32,6 +32,10 @@ class MicroBatch:
     _rows: int = 0
     _last: Indices | None = None
 
+    @property
+    def sequences(self) -> list[Scored]:
+        return [sequence for example in self.examples for sequence in example.sequences]
+
     def growth(self, examples: Sequence[Example]) -> tuple[int, int]:
         """At most how many tokens it would have with these too, and how many the first would share."""
         rows = [sequence.inputs for example in examples for sequence in example.sequences]

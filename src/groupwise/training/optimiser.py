@@ -2,12 +2,17 @@
 
 import logging
 import math
+from collections.abc import Mapping
+from pathlib import Path
 
 import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from groupwise.config.schema import TrainConfig
 from groupwise.errors import RunError
+from groupwise.model.weights import trainable
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +27,7 @@ def _norm(gradients: list[Tensor]) -> float:
 
 class Optimiser:
     def __init__(self, model: nn.Module, settings: TrainConfig) -> None:
-        self.parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        self.parameters = trainable(model)
         self._max_norm = settings.max_grad_norm
         # As in the Hugging Face trainer, biases and norms do not decay.
         groups = [
@@ -36,6 +41,26 @@ class Optimiser:
             moments = {"exp_avg": torch.zeros_like(value), "exp_avg_sq": torch.zeros_like(value)}
             self.adamw.state[value] = {"step": value.new_zeros(()), **moments}
         self.skipped = self.skipped_in_a_row = 0
+
+    @property
+    def counters(self) -> dict[str, int]:
+        return {"skipped": self.skipped, "skipped_in_a_row": self.skipped_in_a_row}
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{name}.{part}": tensor
+            for name, parameter in self.parameters.items()
+            for part, tensor in self.adamw.state[parameter].items()
+        }
+
+    def save(self, path: Path) -> None:
+        save_file({name: tensor.contiguous() for name, tensor in self._tensors().items()}, path)
+
+    def restore(self, path: Path, counters: Mapping[str, int]) -> None:
+        with safe_open(path, "pt") as file:
+            for name, tensor in self._tensors().items():
+                tensor.copy_(file.get_tensor(name))
+        self.skipped, self.skipped_in_a_row = counters["skipped"], counters["skipped_in_a_row"]
 
     def step(self, learning_rate: float) -> float | None:
         """Apply and clear the gradients. Returns their norm before clipping, or None if it is not finite."""

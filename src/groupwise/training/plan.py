@@ -1,4 +1,4 @@
-"""Which problems each batch has, and how a batch is cut into steps: a pure function of the config."""
+"""Which problems each batch has, how it is cut into steps, and their learning rates: pure functions."""
 
 import math
 from collections.abc import Sequence
@@ -9,50 +9,88 @@ from groupwise.episodes import Group, Problem
 from groupwise.rollout.runner import Assignment
 from groupwise.tasks.order import ProblemStream
 
+# A replacement's group id is that of the group it stands in for, plus so much for each round.
+_IDS_A_ROUND = 10**9
+
+
+@dataclass(frozen=True)
+class Position:
+    """How much of each a run has trained on."""
+
+    step: int = 0
+    batch: int = 0  # also the policy version
+    problems: int = 0
+    tokens: int = 0
+
 
 @dataclass(frozen=True)
 class Batch:
     index: int  # from 0
     first_step: int  # from 1
-    cuts: Sequence[int]  # where each step's groups start, and the last one's end
+    cuts: Sequence[int]  # where each step's problems start, and the last one's end
     assignments: Sequence[Assignment]
 
     @property
     def last_step(self) -> int:
         return self.first_step + len(self.cuts) - 2
 
-    def steps(self, groups: Sequence[Group]) -> dict[int, Sequence[Group]]:
+    def steps(self, slots: Sequence[Sequence[Group]]) -> dict[int, Sequence[Group]]:
+        """`slots` has, for each assignment, its group and any that replaced it."""
         bounds = zip(self.cuts, self.cuts[1:], strict=False)
-        return {step: groups[start:end] for step, (start, end) in enumerate(bounds, self.first_step)}
+        return {
+            step: [group for slot in slots[start:end] for group in slot]
+            for step, (start, end) in enumerate(bounds, self.first_step)
+        }
+
+    def advance(self, position: Position, tokens: int) -> Position:
+        """The position after one more of this batch's steps."""
+        step, done = position.step + 1, position.step + 1 - self.first_step
+        problems = position.problems + self.cuts[done + 1] - self.cuts[done]
+        return Position(step, self.index + (step == self.last_step), problems, position.tokens + tokens)
+
+    def crosses(self, every: int | None) -> bool:
+        """Whether one of its steps is a multiple of `every`."""
+        return bool(every and self.last_step // every > (self.first_step - 1) // every)
 
 
 class Plan:
     def __init__(self, config: Config, problems: Sequence[Problem]) -> None:
-        self._stream = ProblemStream(problems, config.task.order, config.seed)
+        self._stream, self._train = ProblemStream(problems, config.task, config.seed), config.train
         self._prompts, self._updates = config.rollout.prompts, config.train.updates_per_batch
         by_epochs = math.ceil(round((config.train.epochs or 1) * len(problems) / self._prompts, 9))
         self.steps = config.train.steps or max(1, by_epochs) * self._updates
-        self.batches = math.ceil(self.steps / self._updates)
 
-    def _problems_before(self, step: int) -> int:
-        return step * self._prompts // self._updates
+    def epoch(self, position: Position) -> float:
+        return position.problems / len(self._stream.problems)
 
-    def epoch_after(self, step: int) -> float:
-        return self._problems_before(step) / len(self._stream.problems)
-
-    def batch(self, index: int) -> Batch:
+    def batch(self, after: Position) -> Batch:
         """The last batch has only the problems of the steps that are left."""
-        done = index * self._updates
-        positions = [
-            self._problems_before(step) for step in range(done, min(done + self._updates, self.steps) + 1)
-        ]
+        steps = min(self._updates, self.steps - after.step)
+        cuts = [step * self._prompts // self._updates for step in range(steps + 1)]
         assignments = []
-        for position in range(positions[0], positions[-1]):
-            problem, epoch = self._stream.at(position)
-            assignments.append(Assignment(position, problem, ("train", epoch)))
-        return Batch(index, done + 1, [position - positions[0] for position in positions], assignments)
+        for place in range(after.problems, after.problems + cuts[-1]):
+            problem, epoch = self._stream.at(place)
+            assignments.append(Assignment(place, problem, ("train", epoch)))
+        return Batch(after.batch, after.step + 1, cuts, assignments)
 
-    def is_due(self, batch: Batch, every: int) -> bool:
-        """Whether something done `every` so many steps, and at the end, falls in this batch."""
-        crossed = every > 0 and batch.last_step // every > (batch.first_step - 1) // every
-        return crossed or batch.last_step == self.steps
+    def replacement(self, tied: Assignment, refill_round: int) -> Assignment:
+        problem = self._stream.replacement(tied.group, refill_round, self._prompts)
+        return Assignment(
+            tied.group + refill_round * _IDS_A_ROUND, problem, ("refill", refill_round, tied.group)
+        )
+
+    def is_due(self, batch: Batch, *periods: int | None) -> bool:
+        """Whether something done every so many steps, and then at the end too, falls in this batch."""
+        return any(map(batch.crosses, periods)) or (any(periods) and batch.last_step == self.steps)
+
+    def learning_rate(self, step: int) -> float:
+        """Step 1 has the first part of the warm-up, and the last step has the lowest rate."""
+        train = self._train
+        warmup = train.warmup_steps or math.ceil(round(train.warmup_ratio * self.steps, 9))
+        if step <= warmup:
+            return train.learning_rate * step / warmup
+        if train.schedule == "constant":
+            return train.learning_rate
+        done = (step - warmup) / (self.steps - warmup)
+        left = 1 - done if train.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return train.learning_rate * (train.min_lr_ratio + (1 - train.min_lr_ratio) * left)

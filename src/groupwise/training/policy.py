@@ -6,6 +6,7 @@ from typing import Self
 
 from groupwise.model.device import keep_freed_memory
 from groupwise.model.startup import Startup, start_backend
+from groupwise.model.weights import Weights
 from groupwise.rollout.runner import Runner
 from groupwise.sampling.engine import LocalSampler
 from groupwise.sampling.reply import Vocabulary
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Policy:
+    weights: Weights
     startup: Startup
     sampler: Sampler
     runner: Runner
@@ -27,7 +29,8 @@ class Policy:
         log.info("Loading %s on %s.", inputs.config.model.name, device.place)
         keep_freed_memory()
         text = chat.encode(chat.prompt_text(inputs.task.train[0]))
-        startup = start_backend(source.load(device), device, text)
+        weights = Weights.load(source, device, inputs.config.seed)
+        startup = start_backend(weights.model, device, text)
         if startup.why_rows:
             log.info(
                 "This model cannot use the token tree (%s), so it runs on padded rows.", startup.why_rows
@@ -37,6 +40,5 @@ class Policy:
                 "This run is not exact to the bit: %s. same_weight_logprob_abs_diff has the real gap.",
                 startup.why_inexact,
             )
-        stop_ids = chat.stop_ids(source.generation_config, source.config.get_text_config())
-        sampler = LocalSampler(startup.backend, Vocabulary(stop_ids, chat.decode))
-        return cls(startup, sampler, Runner(inputs.config, sampler, chat, inputs.context_tokens))
+        sampler = LocalSampler(startup.backend, Vocabulary(chat.stop_ids, chat.decode))
+        return cls(weights, startup, sampler, Runner(inputs.config, sampler, chat, inputs.context_tokens))

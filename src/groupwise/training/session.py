@@ -1,47 +1,140 @@
 """One launch of a run: from checked inputs to a folder whose status says how it ended."""
 
 import logging
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any
 
-from groupwise.errors import UsageError, first_line
-from groupwise.runs.writer import RunWriter
+import torch
+
+from groupwise.errors import RunError, UsageError, first_line
+from groupwise.interrupts import Interrupts, Terminated
+from groupwise.runs.changes import find_changes, refuse_changes
+from groupwise.runs.checkpoints import Checkpoint, newest_whole
+from groupwise.runs.launch_log import LaunchLog
+from groupwise.runs.writer import RunWriter, now
 from groupwise.training.inputs import Inputs
-from groupwise.training.loop import OnStep, Trainer
+from groupwise.training.loop import Trainer
 from groupwise.training.policy import Policy
 from groupwise.training.progress import Progress
+from groupwise.training.reporting import OnStep, Reporting
 
 log = logging.getLogger(__name__)
 
 
-def launch(inputs: Inputs, writer: RunWriter, progress: Progress, on_step: OnStep | None) -> None:
-    """Train. An interrupt ends the run quietly; any other exception is recorded and raised again."""
-    trainer = None
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
     try:
-        writer.update(**inputs.record())
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class Session:
+    def __init__(self, inputs: Inputs, writer: RunWriter, progress: Progress, on_step: OnStep | None) -> None:
+        self._inputs, self._writer, self._progress, self._on_step = inputs, writer, progress, on_step
+        self._interrupts = Interrupts()
+        self._trainer: Trainer | None = None
+
+    def launch(self, launch_log: LaunchLog, accept_changes: bool) -> None:
+        """Ctrl-C ends the run quietly. Any other exception is recorded and raised again."""
+        writer, record, checkpoint = self._writer, self._inputs.record(), None
+        if not writer.is_new:
+            checkpoint = self._resume(record, accept_changes)
+            if self._is_done(record, checkpoint):
+                log.info("%s is complete. To train for longer, raise train.steps.", writer.folder)
+                return
+        with self._interrupts.catching(), _threads(record["threads"]):
+            try:
+                writer.update(status="running", error=None, ended=None, **record)
+                launch_log.write_to(writer.folder / "logs")
+                log.info("Writing the run to %s", writer.folder)
+                self._train(checkpoint)
+            except BaseException as error:
+                with self._interrupts.held():
+                    self._end_early(error)
+                if isinstance(error, Terminated) or not isinstance(error, KeyboardInterrupt):
+                    raise
+
+    def _resume(self, record: dict[str, Any], accept_changes: bool) -> Checkpoint | None:
+        """Check that the run can go on, and add that it does to the record. Nothing is written yet."""
+        before, folder = self._writer.record, self._writer.folder
+        changes = find_changes(before, record)
+        refuse_changes(changes, folder, accept_changes)
+        checkpoint = newest_whole(folder)
+        step = checkpoint.state["position"]["step"] if checkpoint else 0
+        if step > record["max_steps"]:
+            raise UsageError(
+                f"train.steps: {folder} has already made {step} steps, more than {record['max_steps']}."
+            )
+        if not checkpoint and before["status"] == "completed" and record["max_steps"] != before["max_steps"]:
+            raise UsageError(
+                f"{folder} has no checkpoint to go on from. Start a new run with it as model.name."
+            )
+        record["threads"] = before["threads"]  # the last bits of a gradient depend on it
+        record["resumes"] = [*before.get("resumes", []), {"at": now(), "step": step, "changes": changes}]
+        return checkpoint
+
+    def _is_done(self, record: dict[str, Any], checkpoint: Checkpoint | None) -> bool:
+        before = self._writer.record
+        is_whole = not checkpoint or checkpoint.state["position"]["step"] == record["max_steps"]
+        is_saved = (self._writer.folder / "model").is_dir()
+        return (
+            before["status"] == "completed"
+            and before["max_steps"] == record["max_steps"]
+            and is_whole
+            and is_saved
+        )
+
+    def _train(self, checkpoint: Checkpoint | None) -> None:
+        inputs, writer = self._inputs, self._writer
         policy = Policy.load(inputs)
-        trainer = Trainer(inputs, policy, writer, progress, on_step)
         startup = policy.startup
         writer.update(
-            max_steps=trainer.plan.steps,
-            backend=startup.backend.name,
-            exact=startup.why_inexact is None,
-            startup_check_error=startup.error,
+            backend=startup.backend.name, exact=startup.why_inexact is None, startup_check_error=startup.error
         )
-        with closing(policy.runner):
-            try:
-                trainer.run()
-            finally:
-                if trainer.step:
-                    writer.save_model(lambda folder: inputs.source.save(startup.backend.model, folder))
-    except KeyboardInterrupt:
-        log.warning("Interrupted after step %d.", trainer.step if trainer else 0)
-        writer.finish("interrupted")
-    except BaseException as error:
-        if isinstance(error, UsageError) and not (trainer and trainer.step):
+        with (
+            closing(policy.runner),
+            closing(Reporting(inputs.config, writer, self._progress, self._on_step)) as reporting,
+        ):
+            trainer = Trainer(inputs, policy, reporting, self._interrupts, checkpoint)
+            if not writer.is_new:
+                log.info(
+                    "Resuming from %s.",
+                    checkpoint.folder.name if checkpoint else "the start: there is no checkpoint",
+                )
+                writer.rewind(trainer.position.step, trainer.position.batch)
+            self._trainer = trainer
+            trainer.run()
+            with self._interrupts.held():
+                trainer.save_model()
+                writer.finish("completed")
+
+    def _end_early(self, error: BaseException) -> None:
+        trainer, writer = self._trainer, self._writer
+        step = trainer.position.step if trainer else 0
+        if isinstance(error, UsageError) and writer.is_new and not step:
             writer.discard()  # nothing was learnt, and the mended command should find its folder free
-        else:
+            return
+        interrupted = isinstance(error, KeyboardInterrupt)
+        if not interrupted:
             log.error("The run failed.", exc_info=error, extra={"file_only": True})
-            writer.finish("failed", first_line(error))
-        raise
-    else:
-        writer.finish("completed")
+        try:
+            if trainer and step:
+                trainer.save_checkpoint()
+                trainer.save_model()
+        except RunError as failure:
+            log.warning("%s", failure)
+        with suppress(RunError):  # the first error matters more
+            writer.finish(
+                "interrupted" if interrupted else "failed", None if interrupted else first_line(error)
+            )
+        saved = trainer.saved_step if trainer else 0
+        log.warning(
+            "%s after step %d. --resume goes on%s.",
+            "Interrupted" if interrupted else "Stopped",
+            step,
+            f" from step {saved}" if trainer else "",
+        )

@@ -1,0 +1,70 @@
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from pathlib import Path
+from textwrap import indent
+from typing import Any
+
+from groupwise.cli.output import Flag, show_json
+from groupwise.terminal import excerpt, figure, printable
+
+_PROMPT_CHARACTERS = 3000
+
+
+def _lines(report: Mapping[str, Any]) -> Iterator[str]:
+    problems, memory, prompt = report["problems"], report["memory"], report["prompt"]
+    counts = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in problems.items() if count)
+    yield f"Problems: {counts}\n\nThe first prompt, as the model sees it:"
+    yield indent(
+        prompt if len(prompt) < _PROMPT_CHARACTERS else excerpt(prompt, _PROMPT_CHARACTERS), "  | ", bool
+    )
+    yield "\nSample answers:"
+    for sample in report["samples"]:
+        scores = ", ".join(f"{name} {figure(score, 'g')}" for name, score in sample["rewards"].items())
+        found = "" if sample["extracted"] is None else f", extracted {excerpt(sample['extracted'], 60)!r}"
+        yield f"  prompt:  {excerpt(sample['prompt'], 200)}\n  reply:   {excerpt(sample['reply'], 400)}"
+        yield f"  verdict: {excerpt(sample['verdict'], 200)} ({sample['outcome']}{found}; {scores})\n"
+    yield f"In {report['episodes']} episodes: " + ", ".join(
+        f"{count} {kind}" for kind, count in report["verdicts"].items()
+    )
+    yield f"  mean reward   {figure(report['mean_reward'], '.3f')}"
+    yield f"  tied groups   {figure(report['tied_fraction'], '.0%')}"
+    yield f"  truncated     {figure(report['truncation_fraction'], '.0%')}"
+    yield f"  mean length   {figure(report['mean_response_tokens'], '.0f')} tokens\n"
+    whole = timedelta(seconds=round(report["run_seconds"]))
+    step, steps = report["step_seconds"], report["steps"]
+    yield f"Estimated time: {step:.1f} s a step, {whole} for {steps} steps and the evaluations, if none ties"
+    yield f"Estimated memory: {memory['bytes'] / 1e9:.1f} GB, with {memory['free_bytes'] / 1e9:.1f} GB free\n"
+    yield from [f"Warning: {warning}" for warning in report["warnings"]] or ["No problem was found."]
+
+
+def check(config: Path, /, *overrides: str, run: Path | None = None, json: Flag = False) -> None:
+    """Find problems before a long run, by trying its config on a small sample.
+
+    Example: groupwise check examples/gsm8k.toml task.data=train.jsonl
+
+    Args:
+        config: A TOML or YAML file.
+        overrides: KEY=VALUE pairs that replace the file's values.
+        run: A run folder, whose checks/ keeps the result.
+        json: Print one JSON value.
+    """
+    from groupwise.config.loading import load_config
+    from groupwise.messages import Messages
+    from groupwise.runs.files import next_numbered, write_json
+    from groupwise.runs.run import Run
+    from groupwise.training.request import Request
+
+    folder = run and Run(run).folder
+    with Messages().showing() as messages:
+        request = Request.read("train", load_config(config, overrides))
+
+        from groupwise.training import check as checking
+        from groupwise.training.inputs import Inputs
+
+        report = checking.check(Inputs.check(request)) | {"warnings": messages.warnings}
+    if folder:
+        write_json(next_numbered(folder / "checks", "check"), report)
+    if json:
+        show_json(report)
+    else:
+        print(printable("\n".join(_lines(report))))

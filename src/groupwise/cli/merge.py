@@ -1,0 +1,16 @@
+from pathlib import Path
+
+
+def merge(adapter: str, out: Path, /) -> None:
+    """Export a LoRA adapter and its base model as one plain model.
+
+    Example: groupwise merge runs/001/model merged
+
+    Args:
+        adapter: An adapter's folder or hub id, a checkpoint, or a run.
+        out: A new folder.
+    """
+    from groupwise.training import merging
+
+    merging.merge(adapter, out)
+    print(out.absolute())

@@ -1,0 +1,1 @@
+"""Translating TRL and open-r1 recipes."""

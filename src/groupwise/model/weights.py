@@ -1,0 +1,101 @@
+"""The weights that a run trains: the whole model, or a LoRA adapter on it, through peft."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from groupwise.errors import UsageError, first_line
+from groupwise.model.device import Device
+from groupwise.model.loading import ADAPTER_WEIGHTS, ModelSource, quiet_transformers
+
+_CPU = Device(torch.device("cpu"), torch.float32)
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: value for name, value in model.named_parameters() if value.requires_grad}
+
+
+def with_adapter(model: Any, source: ModelSource, seed: int) -> Any:
+    """The peft wrapper. The adapter's layers go into `model` itself, and are never merged there."""
+    import peft
+
+    lora = source.settings.lora
+    assert lora
+    try:
+        with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
+            torch.default_generator.manual_seed(seed % 2**63)
+            if source.adapter:
+                return peft.PeftModel.from_pretrained(model, str(source.adapter), is_trainable=True).eval()
+            settings = peft.LoraConfig(
+                task_type="CAUSAL_LM",
+                r=lora.rank,
+                lora_alpha=lora.alpha or 2 * lora.rank,
+                target_modules=list(lora.targets) or "all-linear",
+            )
+            return peft.get_peft_model(model, settings, revision=source.base_commit).eval()
+    except Exception as error:  # peft and the file readers have error types of their own
+        key = "model.name" if source.adapter else "model.lora"
+        raise UsageError(f"{key}: the adapter cannot be set up: {first_line(error)}") from error
+
+
+@dataclass(frozen=True)
+class Weights:
+    source: ModelSource
+    model: Any  # the stock class
+    adapter: Any | None
+
+    @classmethod
+    def load(cls, source: ModelSource, device: Device, seed: int) -> Self:
+        model = source.load(device)
+        return cls(source, model, with_adapter(model, source, seed) if source.settings.lora else None)
+
+    def save(self, folder: Path) -> None:
+        """A folder that `from_pretrained` loads."""
+        with quiet_transformers():
+            if self.adapter:
+                for settings in self.adapter.peft_config.values():
+                    if isinstance(settings.target_modules, set):  # whose order differs between processes
+                        settings.target_modules = sorted(settings.target_modules)
+                self.adapter.save_pretrained(folder, save_embedding_layers=False)
+                (folder / "README.md").unlink(missing_ok=True)
+            else:
+                self.model.save_pretrained(folder)
+            self.source.tokenizer.save_pretrained(folder)
+
+    def restore(self, folder: Path) -> None:
+        """Take the values that `save` wrote."""
+        if self.adapter:
+            import peft
+
+            peft.set_peft_model_state_dict(self.adapter, load_file(folder / ADAPTER_WEIGHTS))
+        else:  # through transformers, which stores some weights under other names and in other shapes
+            self.model.load_state_dict(self.source.load(_CPU, folder).state_dict())
+
+
+class Snapshot:
+    """The trainable weights as they are now. Under LoRA that is the adapter alone, never the base model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._values = [(value, value.data, value.data.clone()) for value in trainable(model).values()]
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """The model computes with these values meanwhile, and without gradients. Nothing is copied."""
+        try:
+            for parameter, _, kept in self._values:
+                parameter.data = kept
+            with torch.no_grad():
+                yield
+        finally:
+            self.leave()
+
+    def leave(self) -> None:
+        for parameter, live, _ in self._values:
+            parameter.data = live

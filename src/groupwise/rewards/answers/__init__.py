@@ -1,0 +1,1 @@
+"""Reading a final answer out of a reply, and comparing it with the gold answer exactly."""

@@ -1,0 +1,158 @@
+"""Finding the final answer in a reply. Only a marked answer counts: a number in passing never does."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from groupwise.rewards.answers.reasoning import outside_reasoning, without_special_tokens
+
+# Only the end of a reply is searched, which bounds the work.
+_SEARCHED = 50_000
+
+# A stated confidence is no part of the answer.
+CONFIDENCE = re.compile(
+    r"<confidence>([^<]{0,100})</confidence>"
+    r"|[,;(]? ?\*{0,2}\bconfidence(?: level| score)?\*{0,2} ?[:=]([^\n<\\]{0,100}(?:\\%)?)",
+    re.IGNORECASE,
+)
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_TAG = re.compile(r"<(/?)answer>", re.IGNORECASE)
+_LINE = re.compile(
+    r"(?:\bAnswer|(?<![a-z] )(?i:\banswer)|(?i:final answer))[*_ ]{0,4}[:\uff1a]"
+    r"|\\text(?:bf)?\{(?i:(?:final )?answer) ?(?:: ?\}|\}:)"
+    r"|^[ \t*]{0,8}A\**:(?![^\n]*\n\s{0,8}\**B\**:)|(?P<hashes>(?<!#)####(?!#))",
+    re.MULTILINE,
+)
+_SPOKEN = re.compile(
+    r"\banswer(?: is\b:?|:)|^[#* ]{0,8}(?:final )?answer[* ]{0,4}$", re.IGNORECASE | re.MULTILINE
+)
+_HEADING = re.compile(r"[*\s]*(?:[^\W\d]{2}|\d+[.)]\s+\**[^\W\d]{2})")
+_CONTENT = re.compile(r"[*_\s]{0,40}(\\\[.{1,2000}?\\\]|\$\$.{1,2000}?\$\$|[^\n]{0,5000})", re.DOTALL)
+_PROSE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2}|[^\W\x00-\u2bff]")
+
+_JOINS = re.compile(
+    r"(?:[\W_]|\b(?:and|or|text|q?quad|maybe|perhaps|possibly|[a-z](?:_\w)?)\b){0,60}", re.IGNORECASE
+)
+_DOUBTS = re.compile(
+    r"\b(?:or|alternative(?:ly)?|maybe|perhaps|possibl[ey]|(?:could|might|may) (?:also )?be)\b", re.IGNORECASE
+)
+_CORRECTS = re.compile(
+    r"\b(?:wait|actually|correct\w*|mistake|wrong|incorrect|error|instead|rather|no|not|so|thus|therefore|hence|"
+    r"final(?:ly)?)\b",
+    re.IGNORECASE,
+)
+_VALUE = r"[-\u2212]?(?:\d+(?:[.,/]\d+)*(?:\\?%)?|\\[dt]?frac\{\d+\}\{\d+\})"
+_OR_AFTER = re.compile(
+    rf"(?:[\s$*,.(]|\\[)\]]){{0,8}}"
+    r"(?:or|(?:or |but )?(?:maybe|perhaps|possibly|it (?:could|might|may) (?:also )?be))"
+    rf"(?: it(?:'s| is))?(?:[\s$*,]|\\\(){{1,6}}({_VALUE})",
+    re.IGNORECASE,
+)
+_EITHER_BEFORE = re.compile(
+    rf"\b(?:either|is|be|maybe)[\s$]{{1,4}}({_VALUE})[\s$,]{{1,4}}or(?:[\s$*]|\\\(){{1,6}}$", re.IGNORECASE
+)
+
+
+class NoAnswerError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Mark:
+    kind: str
+    start: int
+    end: int
+    content: str | None  # None if it is cut off
+
+
+def closing_brace(text: str, opening: int) -> int | None:
+    depth = 0
+    for token in _BRACE.finditer(text, opening):
+        depth += {"{": 1, "}": -1}.get(token[0], 0)
+        if not depth:
+            return token.start()
+    return None
+
+
+def _boxes(text: str) -> Iterator[_Mark]:
+    position = 0
+    while box := _BOX.search(text, position):
+        if not text.startswith("{", box.end()):
+            content = re.split(r"[$\s]", text[box.end() : box.end() + 100])[0]
+            position = box.end() + len(content)
+            if content[:1].isdigit() or position == len(text):
+                yield _Mark("box", box.start(), position, content or None)
+        elif (end := closing_brace(text, box.end())) is None:
+            yield _Mark("box", box.start(), len(text), None)
+            return
+        else:
+            position = end + 1
+            yield _Mark("box", box.start(), position, text[box.end() + 1 : end])
+
+
+def _tags(text: str) -> Iterator[_Mark]:
+    opening, closed = None, False
+    for tag in _TAG.finditer(text):
+        if tag[1] and opening:
+            closed = True
+            yield _Mark("tag", opening.start(), tag.end(), text[opening.end() : tag.start()])
+        opening = None if tag[1] else tag
+    # After a whole answer, "in <answer> tags" only speaks of them.
+    if opening and not (closed and text[opening.end() :].lstrip().startswith("tag")):
+        yield _Mark("tag", opening.start(), len(text), None)
+
+
+def _lines(text: str, pattern: re.Pattern[str]) -> Iterator[_Mark]:
+    for marker in list(pattern.finditer(text))[-20:]:
+        if content := _CONTENT.match(text, marker.end()):
+            is_heading = marker.lastgroup == "hashes" and _HEADING.match(content[1])
+            yield _Mark("heading" if is_heading else "line", marker.start(), content.end(), content[1])
+
+
+def _marks(text: str) -> list[_Mark]:
+    """The answers that are marked in the same way as the last one. A mark inside another takes its place."""
+    lines = list(_lines(text, _LINE))
+    marks = [*_boxes(text), *_tags(text), *(line for line in lines if line.kind == "line")]
+    marks = [mark for mark in marks if mark.content is None or re.search(r"[^\s.$*{}\\]", mark.content)]
+    headings = [line for line in lines if line.kind == "heading"]
+    # Markdown has ####, too. One alone, with a short text or a number, is an answer.
+    marks = marks or list(_lines(text, _SPOKEN))[-1:]
+    if not marks and len(headings) == 1 and re.match(r"\d|\w+\W*$", headings[0].content or ""):
+        marks = headings
+    if not marks:
+        return []
+    last = max(marks, key=lambda mark: mark.start)
+    around = [mark for mark in marks if mark.kind == "tag" and mark.start < last.start < mark.end]
+    if around and around[-1].content is None:
+        return around
+    return [mark for mark in marks if mark.kind == last.kind]
+
+
+def _offered_together(between: str) -> bool:
+    """Whether two answers stand side by side, rather than the second taking the place of the first."""
+    if len(between) > 120 or _CORRECTS.search(between):
+        return False
+    return bool(_JOINS.fullmatch(between) or _DOUBTS.search(between))
+
+
+def final_answers(reply: str, in_reasoning: bool = False) -> list[str]:
+    """The last answer, and any that are offered beside it. Raises `NoAnswerError` with the reason."""
+    visible = outside_reasoning(without_special_tokens(reply), in_reasoning)
+    if visible is None:
+        raise NoAnswerError("the reasoning is never closed")
+    text = CONFIDENCE.sub("\n", visible[-_SEARCHED:]).strip()
+    marks = _marks(text)
+    if not marks:
+        if "\n" in text or _PROSE.search(text) or not any(map(str.isalnum, text)):
+            raise NoAnswerError("nothing is marked with \\boxed{}, <answer>, Answer:, A: or ####")
+        return [text]  # the reply is nothing but a value
+    offered = [marks.pop()]
+    if offered[0].content is None:
+        raise NoAnswerError("the answer is cut off")
+    while marks and _offered_together(text[marks[-1].end : offered[-1].start]):
+        offered.append(marks.pop())
+    start, end = offered[-1].start, offered[0].end
+    before, after = _EITHER_BEFORE.search(text[max(0, start - 60) : start]), _OR_AFTER.match(text, end)
+    answers = [before and before[1], *(mark.content for mark in reversed(offered)), after and after[1]]
+    return list(dict.fromkeys(answer.strip() for answer in answers if answer))

@@ -1,0 +1,110 @@
+"""The process that compares symbolic answers: a JSON pair of texts a line in, and a word a line out."""
+
+import json
+import os
+import random
+import re
+import signal
+import sys
+from contextlib import suppress
+from fractions import Fraction
+from typing import Any
+from unittest import mock
+
+import sympy
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
+from math_verify import verify
+
+_DIGITS = 1000
+_POINTS = 6
+
+
+def _digits_only(code: str, *_: object) -> Any:
+    """Takes the place of sympy's `eval`, which the parser reaches to read a number."""
+    if number := re.fullmatch(r"Integer \(([0-9]+) \)", code):
+        return sympy.Integer(int(number[1]))
+    raise ValueError("text is never run as Python")
+
+
+def _exact(decimal: re.Match[str]) -> str:
+    value = Fraction(decimal[0])
+    return f"(\\frac{{{value.numerator}}}{{{value.denominator}}})"
+
+
+def _parse(text: str) -> Any:
+    text = re.sub(r"[0-9]*\.[0-9]+", _exact, text.replace("**", "^"))
+    text = re.sub(r"\^\s*(?:\(([^()]*)\)|(-?[0-9]+))", lambda power: f"^{{{power[1] or power[2]}}}", text)
+    text = re.sub(r"\\sqrt\s*\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}", text)
+    settings = ConversionConfig(lowercase_symbols=False)
+    with mock.patch("sympy.parsing.sympy_parser.eval_expr", _digits_only):
+        parsed = latex2sympy(text, normalization_config=None, conversion_config=settings)
+    constants = {"i": sympy.I, "e": sympy.E}
+    return parsed.xreplace({symbol: constants.get(symbol.name, symbol) for symbol in parsed.free_symbols})
+
+
+def _equal_values(gold: Any, answer: Any) -> bool:
+    """Equal at several fixed points, to far more digits than a reply can hold by chance."""
+    generator, symbols = random.Random(0), sorted(gold.free_symbols | answer.free_symbols, key=str)
+    for index in range(_POINTS if symbols else 1):
+        # Negative points tell |x| from x, but roots and logarithms are meant for positive ones.
+        sign = -1 if index % 2 and (gold.has(sympy.Abs) or answer.has(sympy.Abs)) else 1
+        point = {symbol: sign * sympy.Rational(generator.randrange(50, 4000), 499) for symbol in symbols}
+        ours, theirs = (side.xreplace(point).doit() for side in (gold, answer))
+        if ours == theirs:
+            continue
+        try:
+            difference = (ours - theirs).evalf(5, maxn=_DIGITS, strict=True)
+        except sympy.PrecisionExhausted:  # no digit of the difference can be found
+            continue
+        if not (difference.is_number and difference.is_finite):
+            return bool(sympy.simplify(gold.doit() - answer.doit()) == 0)
+        if difference != 0:
+            return False
+    return True
+
+
+def _as_set(value: Any) -> Any:
+    """The interval that an inequality, or a chain of them, describes."""
+    if isinstance(value, sympy.Set):
+        return value.doit()
+    return sympy.Intersection(*(part.doit().as_set() for part in value.atoms(sympy.Rel)))
+
+
+def equal(gold_text: str, answer_text: str) -> bool:
+    gold, answer = _parse(gold_text), _parse(answer_text)
+    if isinstance(gold, sympy.Expr) and isinstance(answer, sympy.Expr):
+        return _equal_values(gold, answer)
+    if isinstance(gold, sympy.Eq) and isinstance(answer, sympy.Eq):
+        ratio = sympy.simplify((gold.lhs - gold.rhs).doit() / (answer.lhs - answer.rhs).doit())
+        return bool(ratio.is_number and ratio.is_finite and ratio != 0)
+    if isinstance(gold, sympy.Expr) or isinstance(answer, sympy.Expr):
+        return False
+    if isinstance(gold, sympy.Set) != isinstance(answer, sympy.Set):
+        return bool(_as_set(gold) == _as_set(answer))
+    options = {"float_rounding": _DIGITS, "numeric_precision": _DIGITS, "timeout_seconds": None}
+    return bool(verify(gold, answer, **options))
+
+
+def main(seconds: float, memory: int) -> None:
+    replies, sys.stdout = sys.stdout, sys.stderr
+    equal("\\sqrt{8} + \\sin x", "\\sin(x) + 2\\sqrt{2}")  # imports and caches are not on the clock
+    if os.name == "posix":
+        import resource
+
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, even inside C code
+    for line in sys.stdin:
+        if os.name == "posix":
+            signal.setitimer(signal.ITIMER_PROF, seconds)
+        try:
+            reply = "yes" if equal(*json.loads(line)) else "no"
+        except (MemoryError, OverflowError, RecursionError):
+            reply = "too big"
+        except Exception:  # the parser and sympy fail in many ways on what is no mathematics
+            reply = "no"
+        print(reply, file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main(float(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,64 @@
+"""The `format` reward."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import regex
+
+from groupwise.errors import UsageError
+from groupwise.rewards.answers.reasoning import without_special_tokens
+from groupwise.rewards.verdicts import Reply, log_columns, replies
+
+_PATTERN_SECONDS = 1
+
+
+def _tags_fault(reply: Reply, tags: Sequence[str]) -> str | None:
+    text = (f"<{tags[0]}>" if reply.in_reasoning else "") + without_special_tokens(reply.text)
+    wanted = [mark for tag in tags for mark in (f"<{tag}>", f"</{tag}>")]
+    pieces = re.split(f"({'|'.join(map(re.escape, wanted))})", text)
+    if pieces[1::2] != wanted:
+        return f"the tags should be {' '.join(wanted)}, once each"
+    if any(piece.strip() for piece in pieces[::4]):
+        return "there is text outside the tags"
+    empty = [tag for tag, content in zip(tags, pieces[2::4], strict=True) if not content.strip()]
+    return f"<{empty[0]}> is empty" if empty else None
+
+
+def _pattern_fault(reply: Reply, pattern: regex.Pattern[str]) -> str | None:
+    text = without_special_tokens(reply.text).strip()
+    # The pattern may or may not count on the tag that the prompt has opened.
+    readings = [text, f"<think>{text}", f"<think>\n{text}"] if reply.in_reasoning else [text]
+    if reply.in_reasoning and text.startswith("<think>"):
+        return "it opens <think> again"
+    try:
+        found = any(pattern.search(reading, timeout=_PATTERN_SECONDS) for reading in readings)
+    except TimeoutError:
+        return "the pattern takes too long on it"
+    return None if found else "the pattern is not found"
+
+
+def format_reward(
+    completions: Sequence[Any],
+    *,
+    tags: Sequence[str] = ("think", "answer"),
+    pattern: str | None = None,
+    in_reasoning: Sequence[bool] | None = None,
+    **columns: Any,
+) -> list[float]:
+    """1 if the reply is `<think>...</think><answer>...</answer>` and nothing else, or other `tags`.
+
+    With a `pattern`, 1 if that regular expression is found in the reply. Its dot matches a newline.
+    """
+    if not tags or isinstance(tags, str) or not all(re.fullmatch(r"[\w-]+", tag) for tag in tags):
+        raise UsageError('tags should be a list of names, such as ["think", "answer"].')
+    try:
+        compiled = None if pattern is None else regex.compile(pattern, regex.DOTALL)
+    except regex.error as error:
+        raise UsageError(f"pattern is no regular expression: {error}.") from None
+    faults = [
+        _pattern_fault(reply, compiled) if compiled else _tags_fault(reply, tags)
+        for reply in replies(completions, in_reasoning, columns)
+    ]
+    log_columns("format", columns, reason=[f"wrong: {fault}" if fault else "right" for fault in faults])
+    return [float(not fault) for fault in faults]

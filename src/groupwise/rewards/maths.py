@@ -1,0 +1,70 @@
+"""The `math` reward."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from groupwise.episodes import Problem
+from groupwise.rewards.answers.arithmetic import TooBigError
+from groupwise.rewards.answers.comparison import Comparison, read
+from groupwise.rewards.answers.extraction import NoAnswerError, final_answers
+from groupwise.rewards.answers.gold import UnreadableGoldError, read_gold
+from groupwise.rewards.answers.structure import as_collection, without_thousands_marks
+from groupwise.rewards.answers.wording import Quantity
+from groupwise.rewards.verdicts import Reply, Verdict, gold_answers, log_verdicts, replies
+
+_MAX_OFFERED = 20
+
+
+def _compare(gold: Quantity, answers: Sequence[str], comparison: Comparison) -> Verdict:
+    extracted = ", ".join(answers)
+    if len(answers) > _MAX_OFFERED:
+        return Verdict("hedged", extracted, f"it offers {len(answers)} answers")
+    offered = [read(answer) for answer in answers]
+    if all(comparison.same(gold, answer) for answer in offered):
+        return Verdict("right", extracted)
+    if len(answers) > 1 and comparison.same(gold, read(extracted)):  # a box for each root
+        return Verdict("right", extracted)
+    given, wanted = (as_collection(without_thousands_marks(item.text)) for item in (offered[-1], gold))
+    if len(answers) > 1 or offered[0].hedged or (given and given.kind == "list" and not wanted):
+        return Verdict("hedged", extracted, "it offers more than one answer")
+    return Verdict("wrong", extracted, f"the answer is {gold.text or gold.words}")
+
+
+def judge_maths(reply: Reply, gold: Any, evaluate: bool = True) -> Verdict:
+    try:
+        wanted = read_gold(gold)
+        answers = final_answers(reply.text, reply.in_reasoning)
+    except UnreadableGoldError as error:
+        return Verdict("unreadable gold answer", why=str(error))
+    except NoAnswerError as error:
+        return Verdict("no answer found", why=str(error))
+    try:
+        return _compare(wanted, answers, Comparison(evaluate))
+    except TooBigError:
+        return Verdict("too big to grade", ", ".join(answers)[:1000])
+
+
+def gold_fault(problem: Problem) -> str | None:
+    try:
+        read_gold(problem.columns["answer"])
+    except UnreadableGoldError as error:
+        return f"{problem.columns['answer']!r:.60}: {error}"
+    return None
+
+
+def math_reward(
+    completions: Sequence[Any],
+    *,
+    evaluate_expressions: bool = True,
+    in_reasoning: Sequence[bool] | None = None,
+    **columns: Any,
+) -> list[float | None]:
+    """1 if the final answer equals the gold answer, else 0, and None if the gold answer cannot be read.
+
+    The gold answer is the column `answer`, or another of the usual names, such as `solution`. With
+    `evaluate_expressions=False`, "27 + 82" does not count as 109.
+    """
+    pairs = zip(replies(completions, in_reasoning, columns), gold_answers(columns), strict=True)
+    verdicts = [judge_maths(reply, gold, evaluate_expressions) for reply, gold in pairs]
+    log_verdicts("math", verdicts, columns)
+    return [verdict.score for verdict in verdicts]

@@ -1,0 +1,80 @@
+"""What differs between a run's record and a launch that wants to resume it."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from groupwise.config.schema import Config
+from groupwise.errors import UsageError
+
+# They say how long, how fast, where and under which limits a run goes on, and not what it computes.
+_FREE = frozenset(
+    {
+        "out",
+        "model.device",
+        "rollout.timeout",
+        "rollout.concurrency",
+        "rollout.max_censored",
+        "train.steps",
+        "train.epochs",
+        "train.micro_batch_tokens",
+        "train.save_every",
+        "train.keep_checkpoints",
+        "train.keep_weights_every",
+        "train.trackers",
+        "eval.every",
+    }
+)
+# Hashes of the content stand for these, so that a project can move.
+_LOCATIONS = frozenset({"task.data", "task.eval_data", "model.revision", "model.chat_template"})
+_HASH_NAMES = {
+    "data": "the training data (task.data)",
+    "eval_data": "the held-out data (task.eval_data)",
+    "chat_template": "the chat template (model.chat_template)",
+}
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, Mapping) and value:
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _facts(record: Mapping[str, Any]) -> dict[str, Any]:
+    # Through the schema, so that a key which an older release lacked has its default.
+    facts = dict(_flat(Config.model_validate(record["config"]).model_dump(mode="json")))
+    for key, value in facts.items():
+        if key.endswith((".function", "surrogate.name")) and ".py:" in str(value):
+            facts[key] = Path(value).name
+    hashes = {_HASH_NAMES.get(name, f"the code of {name}"): value for name, value in record["hashes"].items()}
+    others = {"the command": record["kind"], "the model revision (model.name)": record["model_revision"]}
+    return facts | hashes | others | {"the weights of the rewards": record["rewards"]}
+
+
+def find_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    old, new = _facts(before), _facts(now)
+    return {
+        name: {"from": old.get(name), "to": new.get(name)}
+        for name in old | new
+        if old.get(name) != new.get(name)
+    }
+
+
+def refuse_changes(changes: Mapping[str, Mapping[str, Any]], folder: Path, accepted: bool) -> None:
+    unacceptable = [name for name in changes if name == "the command" or name.startswith("model.lora")]
+    serious = [name for name in changes if name not in _FREE | _LOCATIONS | {"model.name"}]
+    if unacceptable or (serious and not accepted):
+        lines = [
+            f"  {name}: {changes[name]['from']!s:.40} -> {changes[name]['to']!s:.40}"
+            for name in unacceptable or serious
+        ]
+        mend = (
+            "Start a new run"
+            if unacceptable
+            else "Undo that, or pass --accept-changes to go on and record it"
+        )
+        raise UsageError(
+            "\n".join([f"Cannot resume {folder}, because this has changed:", *lines, f"{mend}."])
+        )

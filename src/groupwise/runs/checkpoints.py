@@ -1,0 +1,92 @@
+"""Checkpoint folders: sealing, checking and thinning them out. What is in them is the trainer's matter."""
+
+import hashlib
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from groupwise.errors import UsageError
+from groupwise.runs.files import FORMAT_VERSION, file_hash, remove, to_json
+
+log = logging.getLogger(__name__)
+
+STATE = "checkpoint.json"
+OPTIMISER = "optimizer.safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: dict[str, Any]
+
+
+def _state_hash(state: Any) -> str:
+    return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
+
+
+def seal(folder: Path, state: dict[str, Any]) -> None:
+    hashes = {
+        path.relative_to(folder).as_posix(): file_hash(path)
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+    }
+    record = {
+        "format_version": FORMAT_VERSION,
+        "state": state,
+        "state_sha256": _state_hash(state),
+        "sha256": hashes,
+    }
+    (folder / STATE).write_text(to_json(record, indent=2) + "\n", encoding="utf-8")
+
+
+def by_step(run: Path) -> dict[int, Path]:
+    """Oldest first."""
+    steps = {
+        path.name.removeprefix("checkpoint-"): path for path in run.glob("checkpoint-*") if path.is_dir()
+    }
+    return dict(sorted((int(step), path) for step, path in steps.items() if step.isdecimal()))
+
+
+def _verified(folder: Path) -> Checkpoint:
+    """Raises `ValueError` with what is damaged."""
+    try:
+        record = json.loads((folder / STATE).read_bytes())
+        version, state, hashes = int(record["format_version"]), record["state"], dict(record["sha256"])
+        if version <= FORMAT_VERSION and _state_hash(state) != record["state_sha256"]:
+            raise ValueError
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        raise ValueError(f"{STATE} cannot be read") from None
+    if version > FORMAT_VERSION:
+        raise UsageError(f"{folder} has format version {version}, which needs a newer groupwise.")
+    for name, expected in hashes.items():
+        if not (folder / name).is_file() or file_hash(folder / name) != expected:
+            raise ValueError(f"{name} is missing or has changed")
+    return Checkpoint(folder, state)
+
+
+def newest_whole(run: Path) -> Checkpoint | None:
+    for folder in reversed(by_step(run).values()):
+        try:
+            return _verified(folder)
+        except UsageError:
+            raise
+        except ValueError as damage:
+            if (folder / STATE).exists() or (folder / OPTIMISER).exists():  # else only its weights were kept
+                log.warning("%s is damaged, so it is passed over: %s.", folder.name, damage)
+    return None
+
+
+def thin_out(run: Path, keep: int) -> None:
+    """Keep so many of the newest. Of an older one, the weights stay if its state asks for that."""
+    for folder in [path for path in by_step(run).values() if (path / STATE).exists()][:-keep]:
+        try:
+            keeps_weights = json.loads((folder / STATE).read_bytes())["state"]["keep_weights"]
+        except (ValueError, KeyError, TypeError):
+            keeps_weights = False
+        if keeps_weights:
+            remove(folder / OPTIMISER)
+            remove(folder / STATE)
+        else:
+            remove(folder.replace(folder.with_name(f".{folder.name}.partial")))  # never half of one

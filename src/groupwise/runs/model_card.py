@@ -1,0 +1,75 @@
+"""The README of a trained model, in the form of a Hugging Face model card."""
+
+import html
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from groupwise.runs.run import Run
+from groupwise.terminal import figure, printable
+
+
+def _text(value: object) -> str:
+    """Users' names stay text in Markdown, and a path says no more than its last part."""
+    text = Path(str(value)).name if Path(str(value)).is_absolute() else str(value)
+    return re.sub(r"[\\`*\[\]|]", r"\\\g<0>", html.escape(printable(" ".join(text.split())), quote=False))
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    lines = [" | ".join(map(_text, row)) for row in (header, ["---"] * len(header), *rows)]
+    return [*(f"| {line} |" for line in lines), ""]
+
+
+def _settings(record: Mapping[str, Any], step: int) -> list[tuple[str, object]]:
+    config = record["config"]
+    rollout, objective, lora = config["rollout"], config["objective"], config["model"]["lora"]
+    rows = [
+        ("Starting model", config["model"]["name"]),
+        ("Its revision", record["model_revision"]),
+        ("Task", config["task"]["data"] or config["task"]["name"] or "passed from Python"),
+        ("Training problems", record["problems"]["train"]),
+        ("Steps", f"{step} of {record['max_steps']}"),
+        ("Problems a batch", rollout["prompts"]),
+        ("Learning rate", f"{config['train']['learning_rate']:g}, {config['train']['schedule']}"),
+        ("LoRA rank", lora and lora["rank"]),
+        ("Thinking mode", config["model"]["thinking"]),
+        ("Seed", config["seed"]),
+    ]
+    if record["kind"] == "train":
+        rows += [
+            ("Group size", rollout["group_size"]),
+            ("Rewards", ", ".join(f"{name} x {weight:g}" for name, weight in record["rewards"].items())),
+            ("Surrogate", objective["surrogate"]["name"]),
+            ("Advantage and aggregation", f"{objective['advantage']}, {objective['aggregation']}"),
+            ("KL coefficient", objective["kl"]),
+        ]
+    return [row for row in rows if row[1] is not None]
+
+
+def model_card(run: Run, step: int) -> str:
+    record = run.record
+    model, method = record["config"]["model"], "sft" if record["kind"] == "sft" else "grpo"
+    head = {"library_name": "peft" if model["lora"] else "transformers", "pipeline_tag": "text-generation"}
+    head |= {} if Path(model["name"]).is_absolute() else {"base_model": model["name"]}
+    lines = [
+        f"---\n{yaml.safe_dump(head | {'tags': ['groupwise', method]})}---\n",
+        f"# {_text(run.folder.name)}\n",
+        f"Trained with {method.upper()} by groupwise {record['versions']['groupwise']}. "
+        "The licence and the limits of the starting model still hold.\n",
+        "## Training\n",
+        *_table(["Setting", "Value"], _settings(record, step)),
+    ]
+    if record["lineage"]:
+        earlier = [
+            (item.get("run"), item.get("kind"), item.get("model"), item.get("step"))
+            for item in record["lineage"]
+        ]
+        lines += ["## Earlier runs\n", *_table(["Run", "Command", "From", "Steps"], earlier)]
+    if evals := run.evals:
+        name = "accuracy" if evals[0]["metric"] else "loss"
+        scores = [(item["step"], figure(item.get(name), ".4g"), item["problems"]) for item in evals]
+        lines += ["## Held-out results\n", *_table(["Step", name.capitalize(), "Problems"], scores)]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Rows from users' files, folders and hub data sets."""

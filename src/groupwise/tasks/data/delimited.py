@@ -1,0 +1,131 @@
+"""Rows from CSV and TSV, as spreadsheets and people save them."""
+
+import csv
+import io
+import logging
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import islice
+
+from groupwise.errors import UsageError
+from groupwise.tasks.columns import plain_name
+from groupwise.tasks.data.table import MAX_ROW_CHARACTERS, Table, too_large
+
+log = logging.getLogger(__name__)
+
+_HEADER_WITHIN = 50  # rows
+_HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
+_WITH_COMMA = re.compile(r"-?(?:[0-9]+|[0-9]{1,3}(?:[. \xa0][0-9]{3})+),[0-9]+")
+_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}(?:,[0-9]{3})+")
+_WITH_POINT = re.compile(r"-?[0-9,]*\.(?:[0-9]{1,2}|[0-9]{4,})|-?0\.[0-9]+|.*\\[a-z].*")
+
+
+def _records(text: str, delimiter: str, name: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each record that is not empty, with its first line."""
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        strict=True,
+        skipinitialspace=True,
+    )
+    line = 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if "limit" in str(error):
+            raise too_large(f"{name}, line {line}") from None
+        raise UsageError(
+            f'{name}, line {line}: a quote is not closed ({error}). Inside a quoted cell, write " as "".'
+        ) from None
+
+
+def _find_header(text: str, name: str, delimiters: str, known: Collection[str]) -> tuple[str, int]:
+    """The delimiter, and the line of the header: the first with a known column, else the first full one."""
+    options = []
+    for delimiter in delimiters:
+        records: list[tuple[int, list[str]]] = []
+        with suppress(UsageError):
+            for record in islice(_records(text[:1_000_000], delimiter, name, True), _HEADER_WITHIN):
+                records.append(record)
+        widths = Counter(sum(map(bool, cells)) for _, cells in records)
+        usual = max(widths, key=lambda width: (widths[width], width), default=0)
+        for line, cells in records:
+            names = sum(plain_name(cell) in known for cell in cells)
+            if names or sum(map(bool, cells)) == usual:
+                options.append(
+                    ((min(names, 2), len(cells) > 1, 0 if names else widths[usual], -line), delimiter)
+                )
+    score, delimiter = max(options, key=lambda option: option[0], default=((0, False, 0, -1), delimiters[0]))
+    return delimiter, -score[-1]
+
+
+def _table(text: str, name: str, delimiter: str, first: int, known: Collection[str], quoted: bool) -> Table:
+    records = (record for record in _records(text, delimiter, name, quoted) if record[0] >= first)
+    header = next(records, (0, []))[1]
+    names = [cell.strip() for cell in header]
+    while names and not names[-1]:
+        names.pop()
+    if twice := [column for column, count in Counter(names).items() if column and count > 1]:
+        raise UsageError(f'{name}, line {first}: two columns are named "{twice[0]}". Rename one.')
+    needed = max((index + 1 for index, column in enumerate(names) if plain_name(column) in known), default=0)
+    rows, places = [], []
+    for line, cells in records:
+        if len(cells) != len(names) and (len(cells) < needed or any(map(str.strip, cells[len(names) :]))):
+            raise UsageError(
+                f"{name}, line {line}: {len(cells)} cell{'s' * (len(cells) > 1)}, but the header on "
+                f"line {first} has {len(names)}. A cell with {delimiter!r} or a line break needs quotes."
+            )
+        if cells != header:  # files that were joined repeat it
+            rows.append(
+                {column: cell.strip() or None for column, cell in zip(names, cells, strict=False) if column}
+            )
+            places.append(f"{name}, line {line}")
+    return Table(name, rows, places)
+
+
+def _read_decimal_commas(table: Table, column: str) -> None:
+    """Where semicolons part the cells, 2,5 is usually two and a half. The whole column has to agree."""
+    cells = [(row, place) for row, place in zip(table.rows, table.places, strict=True) if row.get(column)]
+    commas = [(row, place) for row, place in cells if _WITH_COMMA.fullmatch(row[column])]
+    if not commas or any(_WITH_POINT.fullmatch(row[column]) for row, _ in cells):
+        return
+    if all(_THOUSANDS.fullmatch(row[column]) for row, _ in commas):
+        row, place = commas[0]
+        raise UsageError(
+            f'{place}: "{row[column]}" may have a decimal comma or a thousands mark. Write it as '
+            f"{row[column].replace(',', '.')} or as {row[column].replace(',', '')}."
+        )
+    log.info('%s: reading "%s" with decimal commas.', table.name, column)
+    for row, _ in cells:
+        if re.fullmatch(r"-?(?:[0-9]+|[1-9][0-9]{0,2}(?:[. \xa0][0-9]{3})+)(?:,[0-9]+)?", row[column]):
+            row[column] = re.sub(r"[. \xa0]", "", row[column]).replace(",", ".")
+
+
+def read_delimited(text: str, name: str, known: Collection[str], tabs_first: bool) -> Table:
+    """`known` holds the plain names of the columns that matter."""
+    delimiters = "\t,;|" if tabs_first else ",;\t|"
+    if hint := _HINT.match(text):
+        text, delimiters = text[hint.end() - 1 :], hint[1]
+    limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
+    try:
+        delimiter, first = _find_header(text, name, delimiters, known)
+        try:
+            table = _table(text, name, delimiter, first, known, quoted=True)
+        except UsageError as error:
+            if delimiter != "\t" or "quote is not closed" not in str(error):
+                raise
+            table = _table(
+                text, name, delimiter, first, known, quoted=False
+            )  # many TSV files have no quoting
+    finally:
+        csv.field_size_limit(limit)
+    for column in table.columns() if delimiter == ";" else ():
+        if plain_name(column) in known and plain_name(column) not in ("nums", "numbers"):
+            _read_decimal_commas(table, column)
+    return table

@@ -1,0 +1,97 @@
+"""Finding the rows that `task.data` names: a file, a folder, or a data set on the Hugging Face hub."""
+
+import logging
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from groupwise.errors import UsageError, first_line, suggest
+from groupwise.tasks.data.files import SUFFIXES, read_file
+from groupwise.tasks.data.table import Table
+
+log = logging.getLogger(__name__)
+
+_SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which part of a folder or a hub data set is wanted."""
+
+    subset: str | None
+    split: str | None
+    for_evaluation: bool
+
+    def choose_split(self, present: Sequence[str], source: str) -> str:
+        usual = _SPLITS[1:] if self.for_evaluation else _SPLITS[:1]
+        for split in [self.split] if self.split else [*usual, *(present if len(present) == 1 else ())]:
+            if split in present:
+                return split
+        key, wanted = "task.eval_split" if self.for_evaluation else "task.split", self.split or usual[0]
+        raise UsageError(f'{key}: {source} has no split "{wanted}". {suggest(wanted, present)}')
+
+
+def _split_of(path: Path, named: str | None) -> str | None:
+    """By the words of a path: train/1.json, train-00000-of-00002.parquet, gsm8k_test.jsonl."""
+    words = re.sub(r"[^a-z0-9]+", " ", str(path).lower())
+    splits = [named, *_SPLITS] if named else _SPLITS
+    return next((split for split in splits if f" {re.sub('[^a-z0-9]+', ' ', split)} " in f" {words} "), None)
+
+
+def _read_folder(folder: Path, selection: Selection, known: Collection[str]) -> Table:
+    root = folder / (selection.subset or "")
+    paths = [
+        path.relative_to(root)
+        for path in sorted(root.rglob("*"))
+        if path.suffix.lower() in SUFFIXES and path.name not in _NOT_DATA and path.is_file()
+    ]
+    paths = [path for path in paths if not any(part.startswith((".", "~$")) for part in path.parts)]
+    if not paths and any(root.rglob("*.arrow")):
+        return _read_with_datasets(str(root), selection, saved=True)
+    if not paths:
+        raise UsageError(f"{root} holds no data file ({', '.join(SUFFIXES)}).")
+    by_split: dict[str | None, list[Path]] = {}
+    for path in paths:
+        by_split.setdefault(_split_of(path, selection.split), []).append(path)
+    named = [split for split in by_split if split]
+    if None in by_split and not selection.split and not selection.for_evaluation and "train" not in named:
+        paths = by_split[None]  # whatever is not marked for evaluation
+    elif named or selection.split:
+        paths = by_split[selection.choose_split(named, str(root))]
+    shown = ", ".join(map(str, paths[:3])) + f" and {len(paths) - 3} more" * (len(paths) > 3)
+    log.info("%s: reading %s.", root, shown)
+    return Table.joined(str(root), [read_file(root / path, known) for path in paths])
+
+
+def _read_with_datasets(name: str, selection: Selection, saved: bool = False) -> Table:
+    import datasets
+
+    try:
+        if saved:
+            loaded = datasets.load_from_disk(name)
+        else:
+            subset = selection.subset or (
+                "main" if "main" in datasets.get_dataset_config_names(name) else None
+            )
+            loaded = datasets.load_dataset(name, subset)
+    except Exception as error:  # the hub client and each file reader have error types of their own
+        reason = " ".join(str(error).split())[:300] or first_line(error)
+        raise UsageError(
+            f'Cannot load the data "{name}": no such file exists, and as a data set it gave: {reason}\n'
+            "If it has several parts, choose one with task.subset."
+        ) from error
+    if isinstance(loaded, datasets.DatasetDict):
+        loaded = loaded[selection.choose_split(list(map(str, loaded)), name)]
+    return Table.numbered(name, loaded.to_list())
+
+
+def read_source(source: str, selection: Selection, known: Collection[str]) -> Table:
+    path = Path(source)
+    if path.is_dir():
+        return _read_folder(path, selection, known)
+    if not path.exists() and _HUB_ID.fullmatch(source) and path.suffix.lower() not in SUFFIXES:
+        return _read_with_datasets(source, selection)
+    return read_file(path, known)

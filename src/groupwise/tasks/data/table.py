@@ -1,0 +1,63 @@
+"""Rows that know where they came from, and the limits on them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from groupwise.errors import UsageError
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_DEPTH = 64
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    rows: list[dict[str, Any]]
+    places: Sequence[str]  # such as "train.csv, line 7"
+
+    @classmethod
+    def numbered(cls, name: str, rows: list[dict[str, Any]]) -> Self:
+        return cls(name, rows, [f"{name}, row {number}" for number in range(1, len(rows) + 1)])
+
+    @classmethod
+    def joined(cls, name: str, parts: Sequence["Table"]) -> Self:
+        rows = [row for part in parts for row in part.rows]
+        return cls(name, rows, [place for part in parts for place in part.places])
+
+    @classmethod
+    def passed(cls, name: str, source: Any) -> Self:
+        """From Python: rows, prompts, or a data frame."""
+        source = source.to_pylist() if hasattr(source, "to_pylist") else source
+        source = source.to_dict("records") if hasattr(source, "iterrows") else source
+        rows = [{"prompt": row} if isinstance(row, str) else row for row in source]
+        if isinstance(source, Mapping) or not all(isinstance(row, Mapping) for row in rows):
+            raise UsageError(f'{name} should be a list of rows such as {{"prompt": "..."}}.')
+        return cls.numbered(name, [dict(row) for row in rows])
+
+    def columns(self) -> list[str]:
+        """Every column. A row that lacks one gets None for it."""
+        names: dict[str, Any] = {}
+        for row in self.rows:
+            names.update(row)
+        for row in self.rows:
+            if len(row) < len(names):
+                row.update({name: None for name in names if name not in row})
+        return list(names)
+
+
+def too_large(place: str) -> UsageError:
+    return UsageError(f"{place}: the row is larger than the limit of {MAX_ROW_CHARACTERS:,} characters.")
+
+
+def too_deep(place: str) -> UsageError:
+    return UsageError(f"{place}: the row is nested more deeply than the limit of {MAX_DEPTH} levels.")
+
+
+def refuse_deep(row: Any, place: str) -> None:
+    level = [row]
+    for _ in range(MAX_DEPTH):
+        inner = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
+        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            return
+    raise too_deep(place)

@@ -1,0 +1,108 @@
+"""Trying a config on a small sample before a long run, as `groupwise check` does."""
+
+import math
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+from groupwise.episodes import Episode, Group
+from groupwise.errors import UsageError
+from groupwise.rewards.reward import TrainerState
+from groupwise.rewards.verdicts import logged
+from groupwise.training.experience import Rollouts
+from groupwise.training.inputs import Inputs
+from groupwise.training.learner import Learner
+from groupwise.training.memory import estimate_memory
+from groupwise.training.metrics import episode_metrics
+from groupwise.training.plan import Position
+from groupwise.training.policy import Policy
+
+_GROUPS = 8
+_SHOWN = 4
+
+
+def _memory(inputs: Inputs) -> dict[str, Any]:
+    prompts = (inputs.chat.prompt_text(problem) for problem in inputs.task.train[:200])
+    parts = estimate_memory(inputs, max(len(inputs.chat.encode(text)) for text in prompts))
+    needed, free = sum(parts.values()), inputs.device.free_bytes()
+    if needed - parts["program"] > free:
+        raise UsageError(
+            f"This run needs about {needed / 1e9:.1f} GB, but {inputs.device.place} has "
+            f"{free / 1e9:.1f} GB free. Set model.lora, or lower train.micro_batch_tokens."
+        )
+    return {"bytes": needed, "free_bytes": free, "parts": parts}
+
+
+def _verdict(episode: Episode) -> str:
+    if episode.censored:
+        return f"censored: {episode.reason}: {episode.details}"
+    return str(logged(episode.extra, "reason") or f"reward {episode.reward:g}")
+
+
+def _samples(groups: list[Group]) -> list[dict[str, Any]]:
+    """A few episodes, with different verdicts as far as there are any."""
+    episodes = [
+        episode for members in zip(*(group.episodes for group in groups), strict=True) for episode in members
+    ]
+    seen: Counter[str] = Counter()
+
+    def repeats(episode: Episode) -> int:
+        seen[kind := _verdict(episode).partition(":")[0]] += 1
+        return seen[kind]
+
+    return [
+        {
+            "prompt": episode.messages[-2]["content"],
+            "reply": episode.messages[-1]["content"],
+            "outcome": episode.outcome,
+            "extracted": logged(episode.extra, "extracted"),
+            "verdict": _verdict(episode),
+            "rewards": dict(episode.rewards),
+        }
+        for episode in sorted(episodes, key=repeats)[:_SHOWN]
+    ]
+
+
+def _training_seconds(inputs: Inputs, policy: Policy, group: Group) -> float:
+    """For a group that does not tie. The weights stay as they are."""
+    learner = Learner(inputs.config, policy.startup.backend, replace(inputs.objective, kl=0.0))
+    episodes = [replace(episode, advantage=1.0, outcome="completed") for episode in group.episodes]
+    learner.accumulate(episodes[:1], None)  # kernels compile on their first call
+    started = perf_counter()
+    learner.accumulate(episodes, None)
+    return (perf_counter() - started) * (4 / 3 if inputs.objective.kl else 1)
+
+
+def check(inputs: Inputs) -> dict[str, Any]:
+    config, plan, memory = inputs.config, inputs.plan, _memory(inputs)
+    batch = plan.batch(Position())
+    sample = replace(batch, assignments=batch.assignments[:_GROUPS])
+    policy = Policy.load(inputs)
+    with closing(policy.runner):
+        rollouts, started = Rollouts(inputs, policy), perf_counter()
+        groups = rollouts.run(sample.assignments, 0, TrainerState(0, plan.steps))
+        sampling = (perf_counter() - started) / len(groups)
+    rollouts.review(sample, {1: groups})
+    metrics = episode_metrics(groups, 0)
+    step_groups = config.rollout.prompts / config.train.updates_per_batch
+    step = step_groups * (sampling + _training_seconds(inputs, policy, groups[0]))
+    evaluations = 1 + (math.ceil(plan.steps / config.eval.every) if config.eval.every else 1)
+    evaluated = evaluations * len(inputs.task.held_out) * config.eval.samples / config.rollout.group_size
+    episodes = [episode for group in groups for episode in group.episodes]
+    return {
+        "problems": inputs.record()["problems"],
+        "prompt": inputs.chat.prompt_text(sample.assignments[0].problem),
+        "samples": _samples(groups),
+        "episodes": len(episodes),
+        "verdicts": dict(Counter(_verdict(episode).partition(":")[0] for episode in episodes).most_common(8)),
+        "mean_reward": metrics["reward"],
+        "mean_response_tokens": metrics["completions/mean_length"],
+        "tied_fraction": metrics["frac_reward_zero_std"],
+        "truncation_fraction": metrics["completions/clipped_ratio"],
+        "steps": plan.steps,
+        "step_seconds": step,
+        "run_seconds": step * plan.steps + evaluated * sampling,
+        "memory": memory,
+    }

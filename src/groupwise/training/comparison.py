@@ -1,0 +1,92 @@
+"""Several models on the same held-out problems, as `groupwise eval` does."""
+
+import gc
+import statistics
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from groupwise.episodes import Group
+from groupwise.errors import UsageError
+from groupwise.intervals import difference_interval, mean_interval, pass_at
+from groupwise.rewards.reward import TrainerState
+from groupwise.training.evaluation import evaluate
+from groupwise.training.inputs import Inputs
+from groupwise.training.policy import Policy
+from groupwise.training.request import Request
+
+Scores = Mapping[str, Sequence[float]]  # by problem
+
+
+def _inputs_for(request: Request, name: str) -> Inputs:
+    settings = request.config.model
+    changes = {"name": name, "lora": None, "revision": settings.revision if name == settings.name else None}
+    config = request.config.model_copy(update={"model": settings.model_copy(update=changes)})
+    return Inputs.check(replace(request, config=config))
+
+
+def _scores(summary: Mapping[str, Any]) -> Scores:
+    scores: dict[str, list[float]] = {}
+    for example in summary["examples"]:
+        if example["score"] is not None:
+            scores.setdefault(example["problem_id"], []).append(example["score"])
+    return scores
+
+
+def _pass_at_k(scores: Scores, samples: int) -> dict[str, float]:
+    """For k = 1, 2, 4 and so on. A sample is right if it scores at least 1."""
+    result: dict[str, float] = {}
+    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+        chances = [
+            pass_at(k, len(own), sum(score >= 1 for score in own)) for own in scores.values() if len(own) >= k
+        ]
+        result |= {str(k): statistics.fmean(chances)} if chances else {}
+    return result
+
+
+def _paired(scores: Scores, baseline: Scores, name: str) -> dict[str, Any]:
+    differences = [
+        statistics.fmean(own) - statistics.fmean(baseline[key])
+        for key, own in scores.items()
+        if key in baseline
+    ]
+    return {
+        "baseline": name,
+        "problems": len(differences),
+        "mean_difference": statistics.fmean(differences) if differences else None,
+        "interval_95": difference_interval(differences),
+        "better": sum(difference > 0 for difference in differences),
+        "worse": sum(difference < 0 for difference in differences),
+    }
+
+
+def _evaluate(inputs: Inputs) -> tuple[dict[str, Any], list[Group]]:
+    state = TrainerState(
+        inputs.lineage.runs[-1].get("step", 0) if inputs.lineage.runs else 0, inputs.plan.steps
+    )
+    policy = Policy.load(inputs)
+    with closing(policy.runner):
+        return evaluate(policy.runner, inputs.task.held_out, inputs.config.eval, inputs.rewards, 0, state)
+
+
+def compare(request: Request, models: Sequence[str]) -> list[tuple[dict[str, Any], list[Group]]]:
+    """Each model's summary and episodes. The first model is the baseline of the paired differences."""
+    checked = [
+        _inputs_for(request, name) for name in models
+    ]  # a misspelt last one should not wait for the first
+    if not all(inputs.task.held_out for inputs in checked):
+        raise UsageError("There are no held-out problems. Set task.eval_data, task.holdout or eval.problems.")
+    results: list[tuple[dict[str, Any], list[Group]]] = []
+    for name, inputs in zip(models, checked, strict=True):
+        summary, groups = _evaluate(inputs)
+        gc.collect()  # a model's layers refer to themselves, and the next model needs their memory
+        scores = _scores(summary)
+        figures = {
+            "model": name,
+            "accuracy_interval_95": mean_interval([statistics.fmean(own) for own in scores.values()]),
+            "pass_at_k": _pass_at_k(scores, request.config.eval.samples),
+            "paired": _paired(scores, _scores(results[0][0]), models[0]) if results else None,
+        }
+        results.append((figures | summary, groups))
+    return results

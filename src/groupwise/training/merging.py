@@ -1,0 +1,24 @@
+"""Exporting a LoRA adapter as a whole model, as `groupwise merge` does."""
+
+from pathlib import Path
+
+from groupwise.config.schema import ModelConfig
+from groupwise.errors import UsageError
+from groupwise.model.device import Device
+from groupwise.model.loading import ModelSource
+from groupwise.model.weights import Weights
+from groupwise.runs.files import atomically
+from groupwise.runs.lineage import Lineage
+
+
+def merge(adapter: str, out: Path) -> None:
+    """In fp32, because rounding to bf16 can erase the small changes that RL makes."""
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise UsageError(f"{out} exists, and is never overwritten. Choose another folder.")
+    source = ModelSource.open(ModelConfig(name=adapter))
+    weights = Weights.load(source, Device.choose("cpu", "float32"), 0) if source.adapter else None
+    if not (weights and weights.adapter):
+        raise UsageError(f"{adapter} is a whole model already, and has no adapter to merge.")
+    with atomically(out.absolute()) as draft:
+        Weights(source, weights.adapter.merge_and_unload(), None).save(draft)
+        Lineage.read(Path(source.settings.name)).write(draft)

@@ -1,0 +1,158 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from groupwise import Run
+from groupwise.model.device import Device
+from tests import tiny
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+def test_grade_gives_each_verdict_its_reason(command):
+    Path("g.csv").write_text("Completion,Answer\nAnswer: 4,4\nAnswer: \x1b[2J5,4\n,4\nAnswer: 4,\n")
+    status, out, _ = command("grade", "g.csv", "--json")
+    result = json.loads(out)
+    assert (status, result["accuracy"]) == (0, 0.25)
+    assert [row["reason"].partition(":")[0] for row in result["rows"]] == [
+        "right",
+        "wrong",
+        "no answer found",
+        "unreadable gold answer",
+    ]
+    assert [row["extracted"] for row in result["rows"]] == ["4", "\x1b[2J5", None, None]
+    assert "\\x1b[2J5" in command("grade", "g.csv")[1]
+
+
+@pytest.mark.parametrize(
+    ("row", "arguments", "reward"),
+    [
+        ({"completion": "<answer>2*3</answer>", "nums": [2, 3], "target": 6}, [], 1),
+        ({"completion": "a</think><answer>1</answer>", "prompt": "<think>"}, ["--reward", "format"], 1),
+        (
+            {"completion": "Answer: 4\nConfidence: 0.5", "answer": 4},
+            ["--reward", "confidence", "rule=brier"],
+            0.75,
+        ),
+        ({"completion": "aeiouaei"}, ["--reward", "r.py:vowels"], 1),
+    ],
+)
+def test_grade_takes_any_reward(command, row, arguments, reward):
+    Path("g.jsonl").write_text(json.dumps(row))
+    graded = json.loads(command("grade", "g.jsonl", *arguments, "--json")[1])["rows"][0]
+    assert (graded["correct"], graded["reward"]) == (True, reward)
+
+
+def test_grade_names_what_is_missing(command):
+    Path("g.jsonl").write_text('{"completion": "4"}')
+    for arguments, message in (
+        (["d.jsonl"], '"completion"'),
+        (["g.jsonl"], "answers"),
+        (["g.jsonl", "--reward", "maths"], '"math"'),
+    ):
+        status, out, err = command("grade", *arguments)
+        assert (status, out, message in err) == (2, "", True)
+
+
+def test_check_shows_the_prompt_the_verdicts_and_what_is_wrong_and_writes_nothing(command):
+    with Path("d.jsonl").open("a") as file:
+        file.write('{"prompt": "odd", "answer": "N/A"}\n')
+    Path("e.jsonl").write_text('{"prompt": "say 1", "answer": "1"}\n')
+    status, out, _ = command(
+        "check",
+        "c.toml",
+        "rewards.r=math",
+        "task.eval_data=e.jsonl",
+        "task.order=file",
+        "rollout.max_tokens=2",
+    )
+    assert status == 0
+    for part in [
+        "<s>u:say 0<end>a:",
+        "verdict: no answer found",
+        "line 21 ('N/A'",
+        "overlap: 1 problems",
+        "tied groups",
+        "truncated",
+        "s a step",
+        "GB",
+    ]:
+        assert part in out
+    assert not Path("o").exists()
+
+
+def test_check_samples_what_training_would_and_keeps_its_result_with_a_run(command):
+    command("train", "c.toml")
+    report = json.loads(command("check", "c.toml", "--run", "o", "--json")[1])
+    first = Run("o").metrics[0]
+    assert (report["mean_reward"], report["truncation_fraction"]) == (
+        first["reward"],
+        first["completions/clipped_ratio"],
+    )
+    assert report["memory"]["parts"]["weights"] == 4 * tiny.model().num_parameters()
+    assert json.loads(Path("o/checks/check-1.json").read_text()) == report
+
+
+def test_check_refuses_what_cannot_fit(command, monkeypatch):
+    monkeypatch.setattr(Device, "free_bytes", lambda _: 1000)
+    status, _, err = command("check", "c.toml", "model.lora.rank=2")
+    assert (status, "train.micro_batch_tokens" in err) == (2, True)
+
+
+def test_an_unreadable_gold_answer_is_reported_and_never_trained_on(command):
+    with Path("d.jsonl").open("a") as file:
+        file.write('{"prompt": "odd", "answer": ""}\n')
+    status, _, err = command("train", "c.toml", "rewards=null", "task.holdout=0", "train.steps=11")
+    assert (status, Run("o").record["problems"]["unreadable_gold"]) == (0, 1)
+    assert err.index("1 of 21 training problems have an unreadable gold answer") < err.index("Loading")
+    assert "odd" not in {row["problem"]["prompt"] for row in Run("o").rollouts}
+    assert Run("o").metrics[0]["math/no_answer_fraction"] > 0
+
+
+def test_a_template_that_opens_the_reasoning_reaches_the_graders(command):
+    command("train", "c.toml", "rewards.r=math", "model.thinking=true")
+    assert {row["extra"]["math/reason"] for row in Run("o").rollouts} == {
+        "no answer found: the reasoning is never closed"
+    }
+
+
+def test_every_public_prompt_file_trains_as_it_is(command, shared, tmp_path):
+    model = tiny.save(tmp_path / "m", max_position_embeddings=4096)
+    files = [
+        path
+        for path in (shared / "data").iterdir()
+        if path.name.startswith(("countdown", "gsm8k_t", "gsm8k_v", "math"))
+    ]
+    assert len(files) == 6
+    for path in files:
+        overrides = (
+            f"task.data={path}",
+            f"model.name={model}",
+            "rewards=null",
+            "eval.problems=2",
+            f"out={path.name}",
+        )
+        assert command("train", "c.toml", *overrides)[0] == 0
+        record = Run(path.name).record
+        assert list(record["rewards"]) == ["countdown" if "countdown" in path.name else "math"]
+        assert not record["problems"].get("unreadable_gold")
+
+
+@pytest.mark.parametrize(
+    "example", sorted((Path(__file__).parents[2] / "examples").glob("*.toml")), ids=lambda path: path.stem
+)
+def test_every_example_runs(command, example, model_folder):
+    overrides = [
+        f"model.name={model_folder}",
+        "out=o",
+        "train.epochs=null",
+        "train.steps=1",
+        "rollout.max_tokens=4",
+        "eval.problems=2",
+    ]
+    overrides += (
+        ["task.data=d.jsonl", "task.eval_split=null"] if "openai/gsm8k" in example.read_text() else []
+    )
+    assert command("sft" if "sft" in example.name else "train", example, *overrides)[0] == 0
+    assert len(Run("o").evals) == 2
