@@ -18,8 +18,9 @@ class _Console(Console):
 
 
 class Messages(logging.Handler):
-    def __init__(self) -> None:
+    def __init__(self, repeats: bool = True) -> None:
         super().__init__(logging.INFO)
+        self._repeats, self._shown = repeats, set[str]()
         self.console = _Console(stderr=True, force_jupyter=False, highlight=False)
         self.warnings: list[str] = []
 
@@ -46,6 +47,10 @@ class Messages(logging.Handler):
         if getattr(record, "file_only", False):
             return
         message, is_warning = record.getMessage(), record.levelno >= logging.WARNING
+        if not self._repeats:
+            if message in self._shown:
+                return
+            self._shown.add(message)
         if is_warning:
             self.warnings.append(message)
         text = Text("Warning: " * is_warning + printable(message), style="yellow" if is_warning else "")

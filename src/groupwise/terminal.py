@@ -1,6 +1,7 @@
 """Showing users' and models' text in a terminal as text."""
 
 import re
+from collections.abc import Sequence
 
 # Control characters, marks that reverse the writing direction, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -19,3 +20,7 @@ def excerpt(text: str, width: int) -> str:
 
 def figure(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
+
+
+def with_interval(value: float | None, interval: Sequence[float] | None, form: str) -> str:
+    return figure(value, form) + (f" [{interval[0]:{form}}, {interval[1]:{form}}]" if interval else "")

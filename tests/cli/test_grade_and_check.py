@@ -140,7 +140,13 @@ def test_every_public_prompt_file_trains_as_it_is(command, shared, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "example", sorted((Path(__file__).parents[2] / "examples").glob("*.toml")), ids=lambda path: path.stem
+    "example",
+    [
+        path
+        for path in sorted((Path(__file__).parents[2] / "examples").glob("*.toml"))
+        if "study" not in path.name
+    ],
+    ids=lambda path: path.stem,
 )
 def test_every_example_runs(command, example, model_folder):
     overrides = [

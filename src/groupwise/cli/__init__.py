@@ -16,6 +16,7 @@ from groupwise.cli.eval import evaluate
 from groupwise.cli.grade import grade
 from groupwise.cli.import_trl import import_trl
 from groupwise.cli.merge import merge
+from groupwise.cli.study import study
 from groupwise.cli.train import sft, train
 from groupwise.errors import RunError, UsageError
 from groupwise.terminal import printable
@@ -34,7 +35,7 @@ def run(arguments: Sequence[str]) -> int:
         version=lambda: groupwise.__version__,
         help_format="plaintext",
     )
-    for function in (train, sft, check, grade, import_trl, merge):
+    for function in (train, sft, check, study, grade, import_trl, merge):
         app.command(function)
     app.command(evaluate, name="eval")
     try:

@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -6,11 +6,7 @@ from cyclopts import Parameter
 
 from groupwise.cli.output import Flag, show_json, show_table
 from groupwise.errors import UsageError
-from groupwise.terminal import figure
-
-
-def _with_interval(value: float | None, interval: Sequence[float] | None, form: str) -> str:
-    return figure(value, form) + (f" [{interval[0]:{form}}, {interval[1]:{form}}]" if interval else "")
+from groupwise.terminal import figure, with_interval
 
 
 def _row(entry: Mapping[str, Any]) -> dict[str, str]:
@@ -18,8 +14,8 @@ def _row(entry: Mapping[str, Any]) -> dict[str, str]:
     return {
         "model": entry["model"],
         "problems": str(entry["problems"]),
-        "accuracy [95%]": _with_interval(entry["accuracy"], entry["accuracy_interval_95"], ".3f"),
-        "against the first [95%]": _with_interval(
+        "accuracy [95%]": with_interval(entry["accuracy"], entry["accuracy_interval_95"], ".3f"),
+        "against the first [95%]": with_interval(
             paired.get("mean_difference"), paired.get("interval_95"), "+.3f"
         ),
         **{f"pass@{k}": f"{chance:.3f}" for k, chance in passes.items() if k != "1"},

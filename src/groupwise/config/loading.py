@@ -1,8 +1,9 @@
 """Reading a config from TOML, YAML or a mapping, and applying KEY=VALUE overrides."""
 
+import logging
 import os
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,6 +14,8 @@ from groupwise.config.explain import explain
 from groupwise.config.schema import Config, expand_shorthands
 from groupwise.errors import UsageError
 from groupwise.usercode import is_reference
+
+log = logging.getLogger(__name__)
 
 ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -39,7 +42,7 @@ def read_tables(path: Path) -> dict[str, Any]:
     return tables
 
 
-def _plain(tables: Any) -> Any:
+def plain_tables(tables: Any) -> Any:
     """A copy in dicts, lists and strings, which overrides may change."""
     budget = iter(range(_MAX_VALUES))
 
@@ -69,7 +72,7 @@ def _anchor_path(value: str, folder: Path) -> str:
     return os.path.normpath(path.absolute()) if value and is_path else value
 
 
-def _anchor(tables: dict[str, Any], folder: Path) -> None:
+def anchor(tables: dict[str, Any], folder: Path) -> None:
     """Make the input paths absolute."""
     for table, key in _PATH_KEYS:
         if isinstance(tables.get(table), dict) and isinstance(tables[table].get(key), str):
@@ -84,7 +87,7 @@ def _anchor(tables: dict[str, Any], folder: Path) -> None:
                 entry[key] = f"{os.path.normpath((folder / Path(home).expanduser()).absolute())}:{name}"
 
 
-def _override(tables: dict[str, Any], override: str) -> str:
+def apply_override(tables: dict[str, Any], override: str) -> str:
     """Apply one KEY=VALUE, and return the key. The value is TOML, or else a string; null removes the key."""
     key, equals, text = override.partition("=")
     *parents, name = key.strip().split(".")
@@ -106,24 +109,35 @@ def _override(tables: dict[str, Any], override: str) -> str:
     return key.strip()
 
 
+def flat_items(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value with its dotted key."""
+    for key, value in table.items():
+        if isinstance(value, Mapping) and value:
+            yield from flat_items(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
 def read_pairs(pairs: Sequence[str]) -> dict[str, Any]:
     """KEY=VALUE pairs as a table."""
     tables: dict[str, Any] = {}
     for pair in pairs:
-        _override(tables, pair)
+        apply_override(tables, pair)
     return tables
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     path = None if isinstance(source, Config | Mapping) else Path(source)
-    tables = expand_shorthands(_plain(read_tables(path) if path else source))
+    tables = expand_shorthands(plain_tables(read_tables(path) if path else source))
+    if tables.pop("study", None) is not None:
+        log.warning("The [study] table is left aside: only groupwise study runs its arms.")
     if path:
-        _anchor(tables, path.parent)
+        anchor(tables, path.parent)
     overridden = []
     for override in overrides:
-        overridden.append(_override(tables, override))
+        overridden.append(apply_override(tables, override))
         tables = expand_shorthands(tables)
-    _anchor(tables, Path.cwd())
+    anchor(tables, Path.cwd())
     try:
         return Config.model_validate(tables)
     except ValidationError as error:

@@ -1,9 +1,10 @@
 """What differs between a run's record and a launch that wants to resume it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from groupwise.config.loading import flat_items
 from groupwise.config.schema import Config
 from groupwise.errors import UsageError
 
@@ -26,7 +27,7 @@ _FREE = frozenset(
     }
 )
 # Hashes of the content stand for these, so that a project can move.
-_LOCATIONS = frozenset({"task.data", "task.eval_data", "model.revision", "model.chat_template"})
+_LOCATIONS = frozenset({"task.data", "task.eval_data", "model.name", "model.revision", "model.chat_template"})
 _HASH_NAMES = {
     "data": "the training data (task.data)",
     "eval_data": "the held-out data (task.eval_data)",
@@ -34,17 +35,9 @@ _HASH_NAMES = {
 }
 
 
-def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if isinstance(value, Mapping) and value:
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
-
-
 def _facts(record: Mapping[str, Any]) -> dict[str, Any]:
     # Through the schema, so that a key which an older release lacked has its default.
-    facts = dict(_flat(Config.model_validate(record["config"]).model_dump(mode="json")))
+    facts = dict(flat_items(Config.model_validate(record["config"]).model_dump(mode="json")))
     for key, value in facts.items():
         if key.endswith((".function", "surrogate.name")) and ".py:" in str(value):
             facts[key] = Path(value).name
@@ -62,19 +55,21 @@ def find_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str,
     }
 
 
+def serious(changes: Iterable[str]) -> list[str]:
+    return [name for name in changes if name not in _FREE | _LOCATIONS]
+
+
+def describe_changes(changes: Mapping[str, Mapping[str, Any]], names: Iterable[str]) -> list[str]:
+    return [f"  {name}: {changes[name]['from']!s:.40} -> {changes[name]['to']!s:.40}" for name in names]
+
+
 def refuse_changes(changes: Mapping[str, Mapping[str, Any]], folder: Path, accepted: bool) -> None:
     unacceptable = [name for name in changes if name == "the command" or name.startswith("model.lora")]
-    serious = [name for name in changes if name not in _FREE | _LOCATIONS | {"model.name"}]
-    if unacceptable or (serious and not accepted):
-        lines = [
-            f"  {name}: {changes[name]['from']!s:.40} -> {changes[name]['to']!s:.40}"
-            for name in unacceptable or serious
-        ]
+    if refused := unacceptable or ([] if accepted else serious(changes)):
         mend = (
             "Start a new run"
             if unacceptable
             else "Undo that, or pass --accept-changes to go on and record it"
         )
-        raise UsageError(
-            "\n".join([f"Cannot resume {folder}, because this has changed:", *lines, f"{mend}."])
-        )
+        head = f"Cannot resume {folder}, because this has changed:"
+        raise UsageError("\n".join([head, *describe_changes(changes, refused), f"{mend}."]))

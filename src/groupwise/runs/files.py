@@ -94,12 +94,16 @@ def file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def next_numbered(folder: Path, stem: str) -> Path:
+def next_numbered(folder: Path, stem: str, suffix: str = ".json") -> Path:
     return next(
-        path for number in itertools.count(1) if not (path := folder / f"{stem}-{number}.json").exists()
+        path for number in itertools.count(1) if not (path := folder / f"{stem}-{number}{suffix}").exists()
     )
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_text(path: Path, text: str) -> None:
     with atomically(path) as draft:
-        draft.write_text(to_json(value, indent=2) + "\n", encoding="utf-8")
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, to_json(value, indent=2) + "\n")

@@ -1,21 +1,25 @@
 """Choosing a run's folder, and holding it against other processes."""
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from groupwise.errors import UsageError
 
 LOCK = ".lock"
 
 _DEFAULT_PARENT = Path("runs")
+_PATIENCE_SECONDS = 300
 
 
-def _is_unused(folder: Path) -> bool:
+def is_unused(folder: Path) -> bool:
     """A launch that was killed before it wrote anything leaves its lock file and a draft at most."""
     return not folder.exists() or (
-        folder.is_dir() and all(path.name in (LOCK, ".run.json.partial") for path in folder.iterdir())
+        folder.is_dir()
+        and all(path.name == LOCK or path.match(".*.json.partial") for path in folder.iterdir())
     )
 
 
@@ -29,7 +33,7 @@ def check_out(out: str | None, resume: bool) -> Path | None:
         ]
         return max(numbered, key=lambda path: int(path.name), default=None) if resume else None
     folder = Path(out).expanduser()
-    if _is_unused(folder) or (resume and (folder / "run.json").is_file()):
+    if is_unused(folder) or (resume and (folder / "run.json").is_file()):
         return folder
     if (folder / "run.json").is_file():
         raise UsageError(
@@ -40,30 +44,44 @@ def check_out(out: str | None, resume: bool) -> Path | None:
 
 
 def _new_numbered() -> Path:
-    _DEFAULT_PARENT.mkdir(exist_ok=True)
-    for number in itertools.count(1):
+    """Making it is the claim: of two processes, only one can succeed."""
+    folders = (_DEFAULT_PARENT / f"{number:03}" for number in itertools.count(1))
+    while True:
         try:
-            (_DEFAULT_PARENT / f"{number:03}").mkdir()
+            (folder := next(folders)).mkdir(parents=True)
         except FileExistsError:
             continue
-        break
-    return _DEFAULT_PARENT / f"{number:03}"
+        except OSError as error:
+            raise UsageError(f"out: cannot create {folder}: {error.strerror}.") from error
+        return folder
 
 
-def claim(out: str | None, resume: bool) -> tuple[Path, BaseFileLock]:
-    """The folder, and its lock. The system releases a lock when its process dies, however it dies."""
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system releases a lock when its process dies, however it dies."""
+    lock = FileLock(folder / LOCK, timeout=0)
     try:
-        folder = check_out(out, resume) or _new_numbered()
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / LOCK, timeout=0, thread_local=False)
         lock.acquire()
     except Timeout:
         raise UsageError(f"out: another process is writing to {folder}. Wait for it, or stop it.") from None
     except OSError as error:
-        raise UsageError(f"out: cannot write to {error.filename or out}: {error.strerror}.") from error
+        raise UsageError(f"out: cannot write to {folder}: {error.strerror}.") from error
     try:
-        check_out(str(folder), resume)  # another process may have come and gone meanwhile
-    except UsageError:
+        yield
+    finally:
         lock.release()
-        raise
-    return folder.absolute(), lock
+
+
+def wait_until_free(folder: Path) -> None:
+    if (folder / LOCK).exists():
+        with suppress(Timeout), FileLock(folder / LOCK, timeout=_PATIENCE_SECONDS):
+            pass
+
+
+@contextmanager
+def claimed(out: str | None, resume: bool) -> Iterator[Path]:
+    folder = check_out(out, resume) or _new_numbered()
+    with locked(folder):
+        check_out(str(folder), resume)  # another process may have come and gone meanwhile
+        yield folder.absolute()

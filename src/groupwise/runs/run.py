@@ -20,6 +20,18 @@ def _parse(text: bytes, place: object) -> dict[str, Any]:
     return value
 
 
+def read_record(path: Path) -> dict[str, Any]:
+    """A JSON file with a format version that this release knows."""
+    record = _parse(path.read_bytes(), path)
+    version = record.get("format_version")
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path.parent} has format version {version}, and this groupwise reads up to {FORMAT_VERSION}. "
+            "Upgrade groupwise."
+        )
+    return record
+
+
 class Run:
     """A run folder, finished or not. Each property reads the folder as it is now."""
 
@@ -27,12 +39,7 @@ class Run:
         self.folder = Path(folder).absolute()
         if not (self.folder / "run.json").is_file():
             raise UsageError(f"{folder} is not a run folder: it has no run.json.")
-        version = self.record.get("format_version")
-        if not isinstance(version, int) or version > FORMAT_VERSION:
-            raise UsageError(
-                f"{folder} has format version {version}, and this groupwise reads up to {FORMAT_VERSION}. "
-                "Upgrade groupwise."
-            )
+        read_record(self.folder / "run.json")
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"

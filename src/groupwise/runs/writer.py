@@ -1,18 +1,18 @@
 """Writing a run folder."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from time import monotonic
-from typing import Any, Self
+from typing import Any
 
 from groupwise.episodes import Group
 from groupwise.runs import checkpoints
 from groupwise.runs.episode_table import write_episodes
 from groupwise.runs.files import FORMAT_VERSION, atomically, remove, to_json, write_json, writing
-from groupwise.runs.folder import LOCK, claim
+from groupwise.runs.folder import LOCK
 from groupwise.runs.model_card import model_card
 from groupwise.runs.run import Run
 from groupwise.runs.trainer_state import trainer_state
@@ -43,15 +43,7 @@ class RunWriter:
             {"format_version": FORMAT_VERSION, "started": now()} if self.is_new else Run(folder).record
         )
         self._state_written = -float("inf")
-
-    @classmethod
-    @contextmanager
-    def open(cls, out: str | None, resume: bool) -> Iterator[Self]:
-        folder, lock = claim(out, resume)
-        try:
-            yield cls(folder)
-        finally:
-            lock.release()
+        self._clock_zero = monotonic() - self.record.get("wall_seconds", 0)
 
     def update(self, **fields: Any) -> None:
         """Add to `run.json`."""
@@ -109,7 +101,7 @@ class RunWriter:
             os.truncate(path, sum(map(len, path.read_bytes().splitlines(keepends=True)[:step])))
 
     def finish(self, status: str, error: str | None = None) -> None:
-        self.update(status=status, error=error, ended=now())
+        self.update(status=status, error=error, ended=now(), wall_seconds=monotonic() - self._clock_zero)
         self._write_trainer_state(self.folder)
 
     def discard(self) -> None:

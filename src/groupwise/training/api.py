@@ -1,12 +1,13 @@
 """`groupwise.train` and `groupwise.sft`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 from groupwise.config.loading import ConfigSource, load_config
 from groupwise.config.schema import Config
 from groupwise.rewards.selection import Functions
-from groupwise.runs.folder import check_out
+from groupwise.runs.folder import check_out, claimed
 from groupwise.runs.launch_log import LaunchLog
 from groupwise.runs.run import Run
 from groupwise.runs.writer import RunWriter
@@ -16,13 +17,15 @@ from groupwise.training.reporting import OnStep
 from groupwise.training.request import Request
 
 
-def _run(
+def launch(
     config: ConfigSource,
     read: Callable[[Config], Request],
-    on_step: OnStep | None,
-    resume: bool,
-    accept_changes: bool,
+    on_step: OnStep | None = None,
+    resume: bool = False,
+    accept_changes: bool = False,
+    verify: Callable[[Mapping[str, Any]], None] | None = None,
 ) -> Run:
+    """`verify` sees what `run.json` is going to say, and may refuse it."""
     progress, launch_log = Progress(), LaunchLog()
     with progress.showing(), launch_log.recording():
         settings = load_config(config)
@@ -34,9 +37,11 @@ def _run(
         from groupwise.training.session import Session
 
         inputs = Inputs.check(request)
-        with RunWriter.open(settings.out, resume) as writer:
-            Session(inputs, writer, progress, on_step).launch(launch_log, accept_changes)
-    return Run(writer.folder)
+        if verify:
+            verify(inputs.record())
+        with claimed(settings.out, resume) as folder:
+            Session(inputs, RunWriter(folder), progress, on_step).launch(launch_log, accept_changes)
+    return Run(folder)
 
 
 def train(
@@ -64,7 +69,7 @@ def train(
     the run so far, with the status "interrupted".
     """
     read = partial(Request.read, "train", data=data, eval_data=eval_data, functions=rewards)
-    return _run(config, read, on_step, resume, accept_changes)
+    return launch(config, read, on_step, resume, accept_changes)
 
 
 def sft(
@@ -79,4 +84,4 @@ def sft(
 ) -> Run:
     """Fine-tune a model on replies. The arguments are those of `train`; rewards serve only to evaluate."""
     read = partial(Request.read, "sft", data=data, eval_data=eval_data, functions=rewards)
-    return _run(config, read, on_step, resume, accept_changes)
+    return launch(config, read, on_step, resume, accept_changes)

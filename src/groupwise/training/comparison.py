@@ -9,6 +9,7 @@ from typing import Any
 
 from groupwise.episodes import Group
 from groupwise.errors import UsageError
+from groupwise.figures import scores_by_problem
 from groupwise.intervals import difference_interval, mean_interval, pass_at
 from groupwise.rewards.reward import TrainerState
 from groupwise.training.evaluation import evaluate
@@ -24,14 +25,6 @@ def _inputs_for(request: Request, name: str) -> Inputs:
     changes = {"name": name, "lora": None, "revision": settings.revision if name == settings.name else None}
     config = request.config.model_copy(update={"model": settings.model_copy(update=changes)})
     return Inputs.check(replace(request, config=config))
-
-
-def _scores(summary: Mapping[str, Any]) -> Scores:
-    scores: dict[str, list[float]] = {}
-    for example in summary["examples"]:
-        if example["score"] is not None:
-            scores.setdefault(example["problem_id"], []).append(example["score"])
-    return scores
 
 
 def _pass_at_k(scores: Scores, samples: int) -> dict[str, float]:
@@ -81,12 +74,12 @@ def compare(request: Request, models: Sequence[str]) -> list[tuple[dict[str, Any
     for name, inputs in zip(models, checked, strict=True):
         summary, groups = _evaluate(inputs)
         gc.collect()  # a model's layers refer to themselves, and the next model needs their memory
-        scores = _scores(summary)
+        scores = scores_by_problem(summary)
         figures = {
             "model": name,
             "accuracy_interval_95": mean_interval([statistics.fmean(own) for own in scores.values()]),
             "pass_at_k": _pass_at_k(scores, request.config.eval.samples),
-            "paired": _paired(scores, _scores(results[0][0]), models[0]) if results else None,
+            "paired": _paired(scores, scores_by_problem(results[0][0]), models[0]) if results else None,
         }
         results.append((figures | summary, groups))
     return results

@@ -7,12 +7,13 @@ from typing import Any
 
 from groupwise.config.schema import EvalConfig
 from groupwise.episodes import Episode, Group, Problem
+from groupwise.figures import mean
 from groupwise.rewards.confidence import calibration
 from groupwise.rewards.reward import TrainerState
 from groupwise.rewards.selection import Rewards
 from groupwise.rollout.censoring import describe_censored
 from groupwise.rollout.runner import Assignment, Conditions, Runner
-from groupwise.training.metrics import mean, reward_names
+from groupwise.training.metrics import reward_names
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from groupwise.episodes import Episode, Group
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    present = [value for value in values if value is not None]
-    return statistics.fmean(present) if present else None
+from groupwise.figures import mean
 
 
 def _deviation(values: Iterable[float | None]) -> float | None:
@@ -31,6 +27,7 @@ def episode_metrics(groups: Sequence[Group], version: int) -> dict[str, float | 
         "reward": mean(episode.reward for episode in scored),
         "reward_std": _deviation(episode.reward for episode in scored),
         "frac_reward_zero_std": mean(group.tied for group in groups if len(group.scored) > 1),
+        "groups": sum(len(group.scored) > 1 for group in groups),
         "entropy": sum(turn.entropy or 0 for turn in turns) / measured if measured else None,
         "completions/mean_length": mean(lengths),
         "completions/min_length": min(lengths, default=None),

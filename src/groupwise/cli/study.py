@@ -1,0 +1,32 @@
+from pathlib import Path
+
+from groupwise.cli.output import show_table
+from groupwise.terminal import printable
+
+
+def study(file: Path, /, *overrides: str) -> int:
+    """Compare arms over data sets and seeds. Give the command again to go on, or to add to it.
+
+    Example: groupwise study examples/countdown-study.toml study.seeds=[42,43,44]
+
+    Args:
+        file: A config with a [study] table.
+        overrides: KEY=VALUE pairs that replace the file's values.
+    """
+    from groupwise.config.study import load_study
+    from groupwise.messages import Messages
+
+    settings = load_study(file, overrides)
+
+    from groupwise.study.conduct import conduct
+    from groupwise.study.tables import partial_notice, verdicts
+
+    with Messages(repeats=False).showing():
+        summary = conduct(settings)
+    for name, entry in summary["datasets"].items():
+        table = verdicts(entry)
+        print(f"{name}: held-out accuracy on {entry['held_out_problems']} problems")
+        show_table(table.header, table.rows)
+        print(*(printable(f"Warning: {warning}\n") for warning in entry["warnings"]), sep="")
+    print(*filter(None, [partial_notice(summary), settings.out.absolute() / "report.html"]), sep="\n")
+    return int(summary["partial"])

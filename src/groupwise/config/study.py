@@ -1,0 +1,160 @@
+"""A study's file: a config with a `[study]` table, which gives a config for each data set and arm."""
+
+import copy
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, field_validator
+
+from groupwise.config.explain import validated
+from groupwise.config.loading import (
+    anchor,
+    apply_override,
+    flat_items,
+    load_config,
+    plain_tables,
+    read_tables,
+)
+from groupwise.config.schema import Config, Table, expand_shorthands
+from groupwise.errors import UsageError
+
+Tables = dict[str, Any]
+
+_NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,59}")
+# Setting one of a pair takes the other away.
+_ALTERNATIVES = ({"steps", "epochs"}, {"warmup_steps", "warmup_ratio"})
+
+
+class Worker(Table):
+    devices: tuple[NonNegativeInt, ...] = ()
+
+
+def _counted(value: Any) -> Any:
+    return [{}] * value if type(value) is int and value <= 1024 else value
+
+
+class StudyConfig(Table):
+    seeds: Annotated[tuple[int, ...], Field(min_length=1)] | None = None
+    arms: Annotated[dict[str, Tables], Field(min_length=1)]
+    datasets: dict[str, Tables] = Field(default_factory=dict)
+    workers: Annotated[tuple[Worker, ...], BeforeValidator(_counted), Field(min_length=1)] = (Worker(),)
+
+    @field_validator("seeds")
+    @classmethod
+    def _distinct(cls, seeds: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if seeds and len(set(seeds)) < len(seeds):
+            raise ValueError("has a seed twice, which would count one run as two")
+        return seeds
+
+    @field_validator("arms", "datasets")
+    @classmethod
+    def _folder_names(cls, entries: dict[str, Tables]) -> dict[str, Tables]:
+        if bad := [name for name in entries if not _NAME.fullmatch(name)]:
+            raise ValueError(f'"{bad[0]:.60}" will name folders, so use up to 60 letters, digits and . _ + -')
+        return entries
+
+
+@dataclass(frozen=True)
+class StudyFile:
+    out: Path
+    seeds: tuple[int, ...]
+    workers: tuple[Worker, ...]
+    configs: dict[str, dict[str, Config]]  # by data set and arm; the first arm is the baseline
+
+
+def _nested(entry: Mapping[str, Any] | None) -> Tables:
+    """With dotted keys, which YAML does not expand, as tables."""
+    tables: Tables = {}
+    for key, value in (entry or {}).items():
+        outer, _, inner = key.partition(".")
+        value = {inner: value} if inner else value
+        tables = _merged(tables, {outer: _nested(value) if isinstance(value, dict) else value})
+    return tables
+
+
+def _merged(base: Tables, changes: Tables) -> Tables:
+    displaced = {key for pair in _ALTERNATIVES if pair & changes.keys() for key in pair}
+    merged = {key: value for key, value in base.items() if key not in displaced}
+    for key, value in changes.items():
+        # One surrogate's parameters mean nothing to another.
+        is_whole = (
+            not isinstance(value, dict)
+            or not isinstance(base.get(key), dict)
+            or (key == "surrogate" and "name" in value)
+        )
+        merged[key] = copy.deepcopy(value) if is_whole else _merged(base[key], value)
+    return merged
+
+
+def _prepare(study: Tables, folder: Path) -> None:
+    for kind in ("arms", "datasets"):
+        for name, entry in study[kind].items() if isinstance(study.get(kind), dict) else ():
+            if isinstance(entry, dict | None):
+                study[kind][name] = expand_shorthands(_nested(entry))
+                anchor(study[kind][name], folder)
+
+
+def _refuse_clashes(study: StudyConfig) -> None:
+    for kind, entries in (("arms", study.arms), ("datasets", study.datasets)):
+        for name, key in (
+            (name, key) for name, entry in entries.items() for key in ("seed", "out") if key in entry
+        ):
+            raise UsageError(f"study.{kind}.{name}.{key}: the study sets this for each run.")
+    for dataset, theirs in study.datasets.items():
+        for arm, own in study.arms.items():
+            if both := dict(flat_items(own)).keys() & dict(flat_items(theirs)).keys():
+                raise UsageError(
+                    f'study.arms.{arm}.{min(both)}: an arm may not set what the data set "{dataset}" sets.'
+                )
+
+
+def _config(base: Tables, dataset: Tables, overrides: Sequence[str], arm: Tables, place: str) -> Config:
+    tables = _merged(
+        {key: value for key, value in base.items() if key != "task" or key not in dataset}, dataset
+    )
+    tables = copy.deepcopy(tables)
+    for override in overrides:
+        apply_override(tables, override)
+        tables = expand_shorthands(tables)
+    try:
+        return load_config(_merged(tables, arm))
+    except UsageError as error:
+        raise UsageError(re.sub(r"(?m)^config:", lambda _: f"{place}:", str(error))) from None
+
+
+def load_study(path: Path, overrides: Sequence[str] = ()) -> StudyFile:
+    """An override counts for more than the file and its data sets, and for less than an arm."""
+    base = expand_shorthands(plain_tables(read_tables(path)))
+    own = {"study": base.pop("study", None)}
+    if not isinstance(own["study"], dict):
+        raise UsageError(f"{path} has no [study] table. It needs arms to compare.")
+    anchor(base, path.parent)
+    _prepare(own["study"], path.parent)
+    for override in (override for override in overrides if override.startswith("study.")):
+        apply_override(own, override)
+    _prepare(own["study"], Path.cwd())
+    study = validated(StudyConfig, own["study"], "study")
+    _refuse_clashes(study)
+    others = [override for override in overrides if not override.startswith("study.")]
+    configs = {
+        dataset: {
+            arm: _config(base, theirs, others, entry, f"{path}, arm {arm}" + f" on {dataset}" * bool(dataset))
+            for arm, entry in study.arms.items()
+        }
+        for dataset, theirs in (study.datasets or {"": {}}).items()
+    }
+    first = next(iter(next(iter(configs.values())).values()))
+    if not study.datasets:
+        name = re.sub(
+            r"[^\w.+-]+", "-", Path(first.task.data).stem if first.task.data else first.task.name or ""
+        )
+        configs = {name if _NAME.fullmatch(name) else "data": configs[""]}
+    return StudyFile(
+        Path(first.out or f"runs/{path.stem}").expanduser(),
+        study.seeds or (first.seed,),
+        study.workers,
+        configs,
+    )

@@ -1,0 +1,1 @@
+"""Self-contained pages, their charts, and spreadsheets. Whatever is put in stays text."""

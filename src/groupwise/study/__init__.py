@@ -1,0 +1,1 @@
+"""Studies: arms, data sets and seeds, and what their runs say together."""

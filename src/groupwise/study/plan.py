@@ -1,0 +1,75 @@
+"""`study.json`: what a study is to run. Entries can be added, and none can be changed."""
+
+import itertools
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from groupwise.config.loading import flat_items
+from groupwise.errors import UsageError
+from groupwise.runs.files import FORMAT_VERSION, write_json
+from groupwise.runs.run import Run, read_record
+
+PLAN = "study.json"
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One run of a study."""
+
+    dataset: str
+    arm: str
+    seed: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.dataset}-{self.arm}-s{self.seed}"
+
+
+@dataclass
+class StudyPlan:
+    folder: Path
+    threads: int  # of every run, because the last bits of a gradient depend on it
+    seeds: list[int] = field(default_factory=list)
+    # By data set and arm, the part of `run.json` that all its runs must have. The first arm is the baseline.
+    records: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)  # by run, from its last attempt
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        stored = read_record(folder / PLAN)
+        try:
+            return cls(folder, *(stored[key] for key in ("threads", "seeds", "records", "failures")))
+        except KeyError as error:
+            raise UsageError(f"{folder / PLAN} is damaged: it lacks {error}.") from None
+
+    def write(self) -> None:
+        stored = {key: value for key, value in asdict(self).items() if key != "folder"}
+        write_json(self.folder / PLAN, {"format_version": FORMAT_VERSION} | stored)
+
+    @property
+    def cells(self) -> list[Cell]:
+        """Seed by seed, so that a study which is cut short has whole comparisons."""
+        pairs = [(dataset, arm) for dataset, arms in self.records.items() for arm in arms]
+        return [Cell(*pair, seed) for seed, pair in itertools.product(self.seeds, pairs)]
+
+    @property
+    def comparisons(self) -> int:
+        return sum(len(arms) - 1 for arms in self.records.values())
+
+    def run_folder(self, cell: Cell) -> Path:
+        return self.folder / "runs" / cell.name
+
+    def status(self, cell: Cell) -> str:
+        """One of completed, failed, unfinished and waiting."""
+        started = (self.run_folder(cell) / "run.json").exists()
+        if started and Run(self.run_folder(cell)).status == "completed":
+            return "completed"
+        return "failed" if cell.name in self.failures else "unfinished" if started else "waiting"
+
+    def differences(self, dataset: str) -> dict[str, dict[str, Any]]:
+        """Each key on which the arms do not agree, with its value in each."""
+        flat = {arm: dict(flat_items(record["config"])) for arm, record in self.records[dataset].items()}
+        keys = dict.fromkeys(key for values in flat.values() for key in values)
+        by_key = {key: {arm: values.get(key) for arm, values in flat.items()} for key in keys}
+        return {key: values for key, values in by_key.items() if len(set(map(repr, values.values()))) > 1}

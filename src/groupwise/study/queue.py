@@ -1,0 +1,104 @@
+"""Running a study's runs, each in its own process, one at a time on each worker."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+from groupwise.config.study import Worker
+from groupwise.runs.run import Run
+from groupwise.study.plan import Cell, StudyPlan
+from groupwise.terminal import excerpt, figure
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+_PROGRESS_SECONDS = 30
+
+
+@dataclass
+class _Job:
+    cell: Cell
+    process: subprocess.Popen[bytes]
+    output: Path
+    started: float
+
+    @property
+    def last_line(self) -> str:
+        with self.output.open("rb") as file:
+            file.seek(max(0, self.output.stat().st_size - 4000))
+            return file.read().decode(errors="replace").strip().rpartition("\n")[2]
+
+    def wait(self) -> None:
+        self.process.wait()
+        assert self.process.stdin
+        self.process.stdin.close()
+
+
+def _start(plan: StudyPlan, cell: Cell, worker: Worker) -> _Job:
+    environment = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(plan.threads))
+    environment |= {"CUDA_VISIBLE_DEVICES": ",".join(map(str, worker.devices))} if worker.devices else {}
+    output = plan.folder / "logs" / f"{cell.name}.log"
+    output.parent.mkdir(exist_ok=True)
+    command = [sys.executable, "-m", "groupwise.study.worker", str(plan.folder), cell.name]
+    with output.open("ab") as file:
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=file, stderr=file, env=os.environ | environment
+        )
+    log.info("%s: started.", cell.name)
+    return _Job(cell, process, output, time.monotonic())
+
+
+def _record_end(plan: StudyPlan, job: _Job) -> None:
+    job.wait()
+    name, status = job.cell.name, job.process.returncode
+    plan.failures.pop(name, None)
+    if plan.status(job.cell) == "completed":
+        first, *_, last = (figure(item["accuracy"], ".3f") for item in Run(plan.run_folder(job.cell)).evals)
+        took = timedelta(seconds=round(time.monotonic() - job.started))
+        done = sum(plan.status(cell) == "completed" for cell in plan.cells)
+        log.info(
+            "%s: accuracy %s -> %s, in %s. %d of %d runs are done.",
+            name,
+            first,
+            last,
+            took,
+            done,
+            len(plan.cells),
+        )
+    else:
+        plan.failures[name] = (
+            f"Killed: {signal.strsignal(-status)}." if status < 0 else excerpt(job.last_line, 600)
+        )
+        log.warning("%s failed: %s\nIts output is in %s.", name, plan.failures[name], job.output)
+    plan.write()
+
+
+def run_all(plan: StudyPlan, workers: Sequence[Worker], on_end: Callable[[], object]) -> None:
+    """Every run that is not complete, failed ones too. After an interrupt, those under way save and end."""
+    waiting = [cell for cell in plan.cells if plan.status(cell) != "completed"]
+    jobs: dict[int, _Job] = {}
+    shown = time.monotonic()
+    try:
+        while waiting or jobs:
+            for index in [index for index in range(len(workers)) if index not in jobs][: len(waiting)]:
+                jobs[index] = _start(plan, waiting.pop(0), workers[index])
+            time.sleep(_POLL_SECONDS)
+            for index in [index for index, job in jobs.items() if job.process.poll() is not None]:
+                _record_end(plan, jobs.pop(index))
+                on_end()
+            if time.monotonic() - shown > _PROGRESS_SECONDS:
+                shown = time.monotonic()
+                for job in jobs.values():
+                    log.info("%s: %s", job.cell.name, excerpt(job.last_line, 120))
+    finally:
+        for job in jobs.values():
+            job.process.terminate()
+        for job in jobs.values():
+            job.wait()

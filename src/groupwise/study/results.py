@@ -1,0 +1,88 @@
+"""The figures of one arm, from its completed runs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from groupwise.figures import mean, scores_by_problem
+from groupwise.runs.run import Run
+
+
+@dataclass(frozen=True)
+class Result:
+    """A completed run, read once."""
+
+    record: Mapping[str, Any]
+    metrics: Sequence[Mapping[str, Any]]
+    evals: Sequence[Mapping[str, Any]]
+
+    @classmethod
+    def read(cls, run: Run) -> Self:
+        return cls(run.record, run.metrics, run.evals)
+
+    def scores(self, evaluation: int) -> dict[str, float]:
+        """By problem, at the first (0) or the last (-1) evaluation. A censored problem has none."""
+        samples = scores_by_problem(self.evals[evaluation])
+        return {name: sum(scores) / len(scores) for name, scores in samples.items()}
+
+    @property
+    def wall_seconds(self) -> float:
+        """A launch that was killed could not record its time, but its steps did."""
+        return float(max(self.record.get("wall_seconds", 0), sum(row["step_time"] for row in self.metrics)))
+
+
+def _weighted(rows: Sequence[Mapping[str, Any]], key: str, weight: str) -> float | None:
+    pairs = [(row[key], row[weight]) for row in rows if row.get(key) is not None and row[weight]]
+    return sum(value * mass for value, mass in pairs) / sum(mass for _, mass in pairs) if pairs else None
+
+
+def _audit(rows: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, float | None]]:
+    names = [
+        key.split("/")[1]
+        for key in (rows[0] if rows else ())
+        if key.startswith("audit/") and key.endswith("/gated")
+    ]
+    return {
+        name: {
+            "conditional_gated_fraction": _weighted(rows, f"audit/{name}/gated", "audit/mass"),
+            "conditional_mean_gradient_weight": _weighted(rows, f"audit/{name}/weight", "audit/mass"),
+        }
+        for name in names
+    }
+
+
+def arm_figures(by_seed: Mapping[int, Result], max_grad_norm: float) -> dict[str, Any]:
+    results = list(by_seed.values())
+    rows = [row for result in results for row in result.metrics]
+    norms = [row["grad_norm"] for row in rows if row["grad_norm"] is not None]
+    finals = [score for result in results if (score := result.evals[-1]["accuracy"]) is not None]
+
+    def at(evaluation: int, key: str) -> float | None:
+        return mean(result.evals[evaluation][key] for result in results)
+
+    return {
+        "seed_accuracy": {str(seed): result.evals[-1]["accuracy"] for seed, result in by_seed.items()},
+        "seed_baseline_accuracy": {
+            str(seed): result.evals[0]["accuracy"] for seed, result in by_seed.items()
+        },
+        "mean_accuracy": mean(finals),
+        "min_accuracy": min(finals, default=None),
+        "max_accuracy": max(finals, default=None),
+        "mean_response_tokens": at(-1, "mean_response_tokens"),
+        "baseline_mean_response_tokens": at(0, "mean_response_tokens"),
+        "mean_truncation_fraction": at(-1, "truncation_fraction"),
+        "baseline_mean_truncation_fraction": at(0, "truncation_fraction"),
+        "wall_seconds": sum(result.wall_seconds for result in results),
+        "mean_same_weight_logprob_abs_diff": mean(row["same_weight_logprob_abs_diff"] for row in rows),
+        "gate_audit_on_this_policy": _audit(rows),
+        "mean_zero_variance_group_fraction": _weighted(rows, "frac_reward_zero_std", "groups"),
+        "training_response_tokens": sum(row["tokens/sampled"] for row in rows),
+        "training_seconds": sum(row["time/training"] for row in rows),
+        "generation_seconds": sum(row["time/sampling"] for row in rows),
+        "zero_gradient_step_fraction": mean(row["grad_norm"] == 0 for row in rows),
+        "mean_preclip_gradient_norm": mean(norms),
+        "p95_preclip_gradient_norm": float(np.percentile(norms, 95)) if norms else None,
+        "gradient_norm_clip_step_fraction": mean((row["grad_norm"] or 0) > max_grad_norm for row in rows),
+    }

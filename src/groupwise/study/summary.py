@@ -1,0 +1,166 @@
+"""`summary.json`: each arm's figures, its comparison with the baseline, and what limits that."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from groupwise.figures import mean
+from groupwise.runs.files import FORMAT_VERSION
+from groupwise.runs.run import Run
+from groupwise.study.plan import Cell, StudyPlan
+from groupwise.study.results import Result, arm_figures
+from groupwise.study.statistics import Effect, problem_bootstrap
+
+Results = Mapping[Cell, Result]
+
+_HARDLY_EVER = 0.001
+_HARD_GATES = ("ppo", "dapo", "glm5", "dppo", "dppo-kl", "gspo")
+_UNCERTAINTY = (
+    "task_bootstrap_95 resamples problems and takes the trained models as given, so it leaves out the luck "
+    "of the seed. seed_and_problem_95 covers both, holds for all of the study's comparisons together, and "
+    "decides the verdict. It needs at least two seeds."
+)
+
+
+def read_results(plan: StudyPlan) -> Results:
+    return {
+        cell: Result.read(Run(plan.run_folder(cell)))
+        for cell in plan.cells
+        if plan.status(cell) == "completed"
+    }
+
+
+def of_arm(results: Results, dataset: str, arm: str) -> dict[int, Result]:
+    return {
+        cell.seed: result for cell, result in results.items() if (cell.dataset, cell.arm) == (dataset, arm)
+    }
+
+
+def _verdict(differences: np.ndarray, comparisons: int) -> dict[str, Any]:
+    effect, needed, verdict = Effect.of(differences), None, "cannot tell"
+    interval = effect and effect.interval(comparisons)
+    if not effect or not interval:
+        why = (
+            "one seed shows nothing of the luck between seeds"
+            if len(differences) < 2
+            else "there is only one problem"
+        )
+    elif interval[0] > 0 or interval[1] < 0:
+        verdict, why = "better" if effect.mean > 0 else "worse", "the interval leaves out 0"
+    elif not differences.any():
+        why = "the arms score the same on every problem"
+    elif needed := effect.seeds_needed(comparisons):
+        why = f"about {needed} seeds would tell a difference of this size"
+    else:
+        why = "no number of seeds would tell so small a difference; hold out more problems"
+    return {"seed_and_problem_95": interval, "verdict": verdict, "why": why, "seeds_needed": needed}
+
+
+def _paired(
+    arm: Mapping[int, Result], baseline: Mapping[int, Result], comparisons: int
+) -> dict[str, Any] | None:
+    """On the seeds that both have finished, and the problems that are censored in none of those runs."""
+    seeds = [seed for seed in arm if seed in baseline]
+    pairs = [(arm[seed].scores(-1), baseline[seed].scores(-1)) for seed in seeds]
+    problems = sorted(set.intersection(*(set(scores) for pair in pairs for scores in pair))) if pairs else []
+    if not problems:
+        return None
+    differences = np.array([[own[name] - theirs[name] for name in problems] for own, theirs in pairs])
+    return {
+        "mean_difference": float(differences.mean()),
+        "seed_differences": differences.mean(axis=1).tolist(),
+        "task_bootstrap_95": problem_bootstrap(differences),
+        "seeds": seeds,
+        "problems": len(problems),
+        **_verdict(differences, comparisons),
+    }
+
+
+def _baselines(results: Results) -> dict[str, Any]:
+    accuracies = {cell.name: result.evals[0]["accuracy"] for cell, result in results.items()}
+    present = [accuracy for accuracy in accuracies.values() if accuracy is not None]
+    pairs = itertools.combinations([result.scores(0) for result in results.values()], 2)
+    return {
+        "run_accuracy": accuracies,
+        "mean_accuracy": mean(present),
+        "min_accuracy": min(present, default=None),
+        "max_accuracy": max(present, default=None),
+        "mean_pairwise_reward_disagreement": mean(
+            mean(a[name] != b[name] for name in a if name in b) for a, b in pairs
+        ),
+    }
+
+
+def _own_gate(record: Mapping[str, Any], figures: Mapping[str, Any]) -> float | None:
+    """The share that the arm's own surrogate gated, or for a soft gate, the weight that it took."""
+    audit = figures["gate_audit_on_this_policy"].get(record.get("surrogate"))
+    if not audit:
+        return None
+    gated, weight = audit["conditional_gated_fraction"] or 0.0, audit["conditional_mean_gradient_weight"]
+    return gated if weight is None or record["surrogate"] in _HARD_GATES else max(gated, abs(1 - weight))
+
+
+def _warnings(plan: StudyPlan, dataset: str, entry: Mapping[str, Any]) -> Iterator[str]:
+    records, algorithms, baseline = plan.records[dataset], entry["algorithms"], entry["baseline"]
+    gates = {arm: _own_gate(record, algorithms[arm]) for arm, record in records.items()}
+    for arm, record in records.items():
+        differs = (
+            record["config"]["objective"]["surrogate"]
+            != records[baseline]["config"]["objective"]["surrogate"]
+        )
+        if differs and (gate := gates[arm]) is not None and gate < _HARDLY_EVER:
+            effect = "the study could not have told its surrogate from the baseline's"
+            if (gates[baseline] or 0) >= _HARDLY_EVER:
+                effect = "the study compares the baseline's gate with none, and says little of this one"
+            yield (
+                f'The gate of "{arm}" on "{dataset}" hardly ever fired ({gate:.3%} of tokens), so {effect}. '
+                "Raise train.updates_per_batch or train.learning_rate."
+            )
+        paired = entry[f"paired_vs_{baseline}"].get(arm)
+        if paired and (lost := record["problems"]["held_out"] - paired["problems"]):
+            yield f'{lost} problems were censored in some run, and are left out for "{arm}" on "{dataset}".'
+
+
+def _arm_status(plan: StudyPlan, dataset: str, arm: str) -> str:
+    statuses = {plan.status(Cell(dataset, arm, seed)) for seed in plan.seeds}
+    return "failed" if "failed" in statuses else statuses.pop() if len(statuses) == 1 else "unfinished"
+
+
+def _dataset(plan: StudyPlan, results: Results, dataset: str) -> dict[str, Any]:
+    records = plan.records[dataset]
+    baseline, *others = records
+    runs = {arm: of_arm(results, dataset, arm) for arm in records}
+    paired = {arm: _paired(runs[arm], runs[baseline], plan.comparisons) for arm in others}
+    entry = {
+        "optimizer_updates": records[baseline]["max_steps"],
+        "held_out_problems": records[baseline]["problems"]["held_out"],
+        "baseline": baseline,
+        "differences": plan.differences(dataset),
+        "algorithms": {
+            arm: {"status": _arm_status(plan, dataset, arm)}
+            | arm_figures(runs[arm], record["config"]["train"]["max_grad_norm"])
+            for arm, record in records.items()
+        },
+        f"paired_vs_{baseline}": {arm: figures for arm, figures in paired.items() if figures},
+        "same_checkpoint_baselines": _baselines(
+            {cell: result for cell, result in results.items() if cell.dataset == dataset}
+        ),
+    }
+    return entry | {"warnings": list(_warnings(plan, dataset, entry))}
+
+
+def summarise(plan: StudyPlan, results: Results) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "partial": len(results) < len(plan.cells),
+        "seeds": plan.seeds,
+        "comparisons": plan.comparisons,
+        "datasets": {dataset: _dataset(plan, results, dataset) for dataset in plan.records},
+        "runs": {
+            cell.name: {"status": plan.status(cell), "error": plan.failures.get(cell.name)}
+            for cell in plan.cells
+        },
+        "uncertainty": _UNCERTAINTY,
+    }

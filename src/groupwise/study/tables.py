@@ -1,0 +1,86 @@
+"""A study's summary as tables, for the terminal, the page and spreadsheets."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from groupwise.figures import mean
+from groupwise.report.page import Table
+from groupwise.study.plan import StudyPlan
+from groupwise.study.results import arm_figures
+from groupwise.study.summary import Results
+from groupwise.terminal import figure, with_interval
+
+_ENDPOINTS = (
+    "baseline_mean_response_tokens",
+    "mean_response_tokens",
+    "baseline_mean_truncation_fraction",
+    "mean_truncation_fraction",
+    "mean_zero_variance_group_fraction",
+    "mean_same_weight_logprob_abs_diff",
+    "mean_preclip_gradient_norm",
+    "training_response_tokens",
+    "generation_seconds",
+    "training_seconds",
+    "wall_seconds",
+)
+
+
+def partial_notice(summary: Mapping[str, Any]) -> str | None:
+    statuses = [run["status"] for run in summary["runs"].values()]
+    done, failed = statuses.count("completed"), statuses.count("failed")
+    notice = (
+        f"This summary is partial: {done} of {len(statuses)} runs are complete"
+        + f", and {failed} failed" * bool(failed)
+    )
+    return f"{notice}. Give the command again to go on." if summary["partial"] else None
+
+
+def verdicts(entry: Mapping[str, Any]) -> Table:
+    baseline, rows = entry["baseline"], []
+    for arm, figures in entry["algorithms"].items():
+        paired = entry[f"paired_vs_{baseline}"].get(arm, {})
+        verdict = (
+            f"{paired['verdict']}: {paired['why']}"
+            if paired
+            else "baseline"
+            if arm == baseline
+            else "no result"
+        )
+        rows.append(
+            [
+                arm if figures["status"] == "completed" else f"{arm} ({figures['status']})",
+                figure(mean(figures["seed_baseline_accuracy"].values()), ".3f"),
+                figure(figures["mean_accuracy"], ".3f"),
+                " ".join(figure(score, ".3f") for score in figures["seed_accuracy"].values()),
+                with_interval(paired.get("mean_difference"), paired.get("seed_and_problem_95"), "+.3f"),
+                verdict,
+            ]
+        )
+    return Table(["arm", "start", "end", "by seed", f"against {baseline} [95%]", "verdict"], rows)
+
+
+def endpoints(plan: StudyPlan, results: Results) -> list[dict[str, Any]]:
+    """A row a run."""
+    rows = []
+    for cell in plan.cells:
+        limit = plan.records[cell.dataset][cell.arm]["config"]["train"]["max_grad_norm"]
+        figures = arm_figures({cell.seed: results[cell]}, limit) if cell in results else {}
+        rows.append(
+            {"dataset": cell.dataset, "arm": cell.arm, "seed": cell.seed, "status": plan.status(cell)}
+            | {
+                "baseline_accuracy": mean(figures.get("seed_baseline_accuracy", {}).values()),
+                "accuracy": figures.get("mean_accuracy"),
+            }
+            | {name: figures.get(name) for name in _ENDPOINTS}
+        )
+    return rows
+
+
+def gate_audit(summary: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A row for each surrogate on each arm's tokens."""
+    return [
+        {"dataset": dataset, "arm": arm, "surrogate": surrogate, **audit}
+        for dataset, entry in summary["datasets"].items()
+        for arm, figures in entry["algorithms"].items()
+        for surrogate, audit in figures["gate_audit_on_this_policy"].items()
+    ]
