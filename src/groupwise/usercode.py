@@ -1,5 +1,6 @@
 """Finding users' functions from `file.py:name` and `package.module:name`."""
 
+import ast
 import functools
 import hashlib
 import importlib
@@ -97,21 +98,18 @@ def _source(value: Any) -> bytes:
     )
 
 
-def _module_files(module: Any, folder: Path, files: set[Path]) -> set[Path]:
-    """Its file, and those of the modules in the same folder that it uses."""
-    path = Path(getattr(module, "__file__", None) or "")
-    if (
-        path not in files
-        and path.suffix == ".py"
-        and folder in (path.parent, path.parent.parent)
-        and path.is_file()
-    ):
-        files.add(path)
-        for value in list(vars(module).values()):
-            if inspect.ismodule(value) or inspect.isfunction(value) or inspect.isclass(value):
-                _module_files(
-                    value if inspect.ismodule(value) else sys.modules.get(value.__module__), folder, files
-                )
+def _with_neighbours(path: Path, folder: Path, files: set[Path]) -> set[Path]:
+    """A file, and those in `folder` that it imports."""
+    if path in files or not path.is_file():
+        return files
+    files.add(path)
+    for node in ast.walk(ast.parse(path.read_bytes())) if path.suffix == ".py" else ():
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            home = path.parent if getattr(node, "level", 0) else folder
+            package = home.joinpath(*(getattr(node, "module", None) or "").split("."))
+            for stem in [package, *(package.joinpath(*alias.name.split(".")) for alias in node.names)]:
+                for neighbour in (Path(f"{stem}.py"), stem / "__init__.py") if stem != home else ():
+                    _with_neighbours(neighbour, folder, files)
     return files
 
 
@@ -134,8 +132,9 @@ def code_hash(function: Callable[..., Any]) -> str:
     module = sys.modules.get(getattr(target, "__module__", ""))
     home = getattr(module, "__file__", None)
     if home and target.__module__ != "__main__":
-        folder = Path(home).parent
-        files = {Path(home)} if folder.name == "site-packages" else _module_files(module, folder, set())
+        folder = Path(home).parents[min(target.__module__.count("."), len(Path(home).parents) - 1)]
+        is_installed = "site-packages" in Path(home).parts
+        files = {Path(home)} if is_installed else _with_neighbours(Path(home), folder, set())
         parts = [path.read_bytes() for path in sorted(files)]
     else:
         parts = list(_script_parts(target, vars(module) if module else {}, set()))

@@ -42,6 +42,7 @@ def test_length_is_trls_soft_penalty():
         ("<answer>4</answer><confidence>0.8</confidence>", 1 - 0.04, 1 + math.log(0.8) / math.log(1000)),
         ("Answer: 5\n**Confidence:** 80%", -0.64, math.log(0.2) / math.log(1000)),
         ("Answer: 5, confidence: 1", -1, -1),
+        ("Confidence: 80% (fairly sure)\nAnswer: 5", -0.64, math.log(0.2) / math.log(1000)),
         ("Answer: 4", -1, -1),
         ("Answer: 4\nConfidence: 1.5", -1, -1),
         ("Answer: 4\nConfidence: 0.1\nConfidence: 0.9", -1, -1),

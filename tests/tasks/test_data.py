@@ -80,7 +80,7 @@ BROKEN = {
     "cut.csv": ("question,answer\na,1\nb", "line 3: 1 cell"),
     "quote.csv": ('question,answer\na,1\n"b,2\nc,3\n', "line 3: a quote is not closed"),
     "twice.csv": ("question,answer,answer\na,1,2\n", 'line 1: two columns are named "answer"'),
-    "ambiguous.csv": ("question;answer\na;1\nb;1,234\n", "line 3.*decimal comma or a thousands mark"),
+    "ambiguous.csv": ("question;answer\na;1\nb;1,234\n", "line 3.*decimal mark or a thousands mark"),
     "unnamed.csv": ("a,b\n1,2\n", "no prompt column among: a, b"),
     "cut.jsonl": (LINES[:-9], "line 3: not valid JSON"),
     "cut.json": (json.dumps(ROWS, indent=1)[:-1], "never closed"),
@@ -165,3 +165,14 @@ def test_a_hub_id_goes_to_datasets_with_its_subset_and_split(tmp_path, monkeypat
     assert (read("org/sums"), read("org/sums", subset="socratic")) == (PAIRS, PAIRS[:1])
     with pytest.raises(UsageError, match="socratic"):
         read("org/sums", subset="absent")
+
+
+def test_a_test_split_is_never_trained_on_however_it_is_marked():
+    Path("set").mkdir()
+    for name, row in zip(["training", "train2", "testset"], ROWS, strict=True):
+        Path(f"set/{name}.jsonl").write_text(json.dumps(row))
+    assert sorted(read("set")) == sorted(PAIRS[:2])
+    assert read("both.json", json.dumps({"train": ROWS[:2], "test": ROWS[2:]})) == PAIRS[:2]
+    marked = [(*pair, split) for pair, split in zip(PAIRS, ["train", "train", "test"], strict=True)]
+    assert read("both.csv", table(header=("question", "answer", "Split"), pairs=marked)) == PAIRS[:2]
+    assert read("both.csv", split="test") == PAIRS[2:]

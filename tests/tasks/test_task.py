@@ -111,3 +111,29 @@ def test_verls_layout_and_a_whole_chat_give_a_prompt_without_the_answer():
     assert load_task(TaskConfig(), [{"Messages": [question, reply]}]).train[0].prompt == [question]
     with pytest.raises(UsageError, match='both "Question" and "QUESTION"'):
         load_task(TaskConfig(), [{"Question": "a", "QUESTION": "b"}])
+
+
+def test_a_question_is_held_out_under_every_system_prompt():
+    def asked(system, question):
+        return {"prompt": [{"role": "system", "content": system}, {"role": "user", "content": question}]}
+
+    task = load_task(TaskConfig(), [asked("a", "1?"), asked("b", "1?"), asked("b", "2?")], [asked("a", "1?")])
+    assert [problem.prompt[1]["content"] for problem in task.train] == ["2?"]
+
+
+def test_whole_values_of_a_column_are_held_out():
+    rows = [row | {"app": number % 5} for number, row in enumerate(ROWS)]
+    task = load_task(TaskConfig(holdout=5, holdout_by="app"), rows)
+    train, held_out = ({problem.columns["app"] for problem in part} for part in (task.train, task.held_out))
+    assert (len(train), len(held_out), len(task.held_out), train & held_out) == (3, 2, 8, set())
+
+
+def test_a_prompt_in_several_columns_is_put_together():
+    alpaca = load_task(TaskConfig(), [{"instruction": "Add.", "input": "1, 2", "system": "Be brief."}]).train[
+        0
+    ]
+    assert [message["content"] for message in alpaca.prompt] == ["Be brief.", "Add.\n\n1, 2"]
+    assert (
+        load_task(TaskConfig(), [{"Body": "Two pens.", "Question": "How many?"}]).train[0].prompt
+        == "Two pens.\n\nHow many?"
+    )

@@ -168,14 +168,14 @@ def test_a_disk_that_takes_no_more_ends_the_run_with_a_message_and_loses_nothing
 
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "checkpoint.json"])
 def test_a_damaged_newest_checkpoint_is_passed_over(configure, name, capsys):
-    config = configure("train.steps=4", "train.save_every=2", "out=o")
-    expected = evidence(train(config))
+    config = configure("train.steps=5", "train.save_every=2", "eval.every=4")
+    train(configure("train.steps=4", "train.save_every=2", "eval.every=4", "out=o"))
     path = Path("o/checkpoint-4", name)
     raw = path.read_bytes()
     path.write_bytes(
         raw.replace(b'"problems": 8', b'"problems": 9') if "json" in name else raw[:-1] + bytes([raw[-1] ^ 1])
     )
-    assert evidence(train(config, resume=True)) == expected
+    assert evidence(train(config.model_copy(update={"out": "o"}), resume=True)) == evidence(train(config))
     assert "checkpoint-4 is damaged" in capsys.readouterr().err
 
 
@@ -213,7 +213,7 @@ def change(path, old, new):
 )
 def test_a_change_is_refused_by_name_until_it_is_accepted_on_the_record(command, alter, name):
     shutil.move("r.py", "helper.py")
-    Path("r.py").write_text("import helper\ndef vowels(completions): return helper.vowels(completions)")
+    Path("r.py").write_text("def vowels(completions):\n    return helper.vowels(completions)\nimport helper")
     sys.modules.pop("helper", None)
     arguments = "train", "c.toml", f"model.name={tiny.save(Path('m').absolute())}"
     command(*arguments)
@@ -283,3 +283,21 @@ def test_problems_that_were_issued_but_not_trained_are_trained_exactly_once(conf
     run = groupwise.train(config, data=ROWS[:10], rewards=[vowels], resume=True)
     assert list(Counter(row["problem_id"] for row in run.rollouts).values()) == [4] * 10
     assert [row["step"] for row in run.metrics] == [1, 2, 3, 4, 5]
+
+
+def test_a_run_that_must_start_again_keeps_its_earlier_model(configure):
+    def interrupt(row):
+        raise KeyboardInterrupt
+
+    earlier = (train(configure("out=o"), on_step=interrupt).model_path / "model.safetensors").read_bytes()
+    shutil.rmtree("o/checkpoint-1")
+    assert len(train(configure("out=o"), resume=True).metrics) == 2
+    assert Path("o/passed-over-run-1/model/model.safetensors").read_bytes() == earlier
+
+
+def test_a_resume_that_cannot_load_its_checkpoint_leaves_the_run_as_it_was(configure, tmp_path):
+    before = train(configure("out=o")).record
+    other = f"model.name={tiny.save(tmp_path / 'm', hidden_size=16)}"
+    with pytest.raises(UsageError, match="do not fit"):
+        train(configure("out=o", "train.steps=3", other), resume=True, accept_changes=True)
+    assert Run("o").record == before

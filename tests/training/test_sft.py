@@ -40,6 +40,12 @@ def ids(text):
             ["task.system_prompt=so"],
             [("<s>s:so<end>u:hi<end>a:", "12<end>")],
         ),
+        (
+            {"prompt": "hi", "completion": "no"},
+            ["model.thinking=true"],
+            [("<s>u:hi<end>a:<think>", "</think>no<end>")],
+        ),
+        ({"prompt": chat("hi", "it is"), "completion": " so"}, [], [("<s>u:hi<end>a:it is", " so<end>")]),
         ({"prompt": "a", "completion": "b"}, ["task.chat=false"], [("<s>a", "b</s>")]),
         (
             {"prompt": "hi", "completion": "<think>so</think>no"},

@@ -79,6 +79,7 @@ class TaskConfig(Table):
     order: Literal["shuffle", "file", "easy-first"] = "shuffle"
     split_seed: int = 0
     holdout: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] | None = None
+    holdout_by: Text | None = None
     system_prompt: str | None = None
     prompt_column: Text | None = None
     answer_column: Text | None = None

@@ -14,6 +14,7 @@ from groupwise.config.schema import ModelConfig, TaskConfig
 from groupwise.episodes import Message, Problem, Turn
 from groupwise.errors import UsageError, first_line
 from groupwise.model.tree import as_indices, common_prefix
+from groupwise.rewards.answers.reasoning import opens_reasoning
 
 log = logging.getLogger(__name__)
 
@@ -96,19 +97,29 @@ class Chat:
             return self._context(problem, messages[:-1]) + str(messages[-1]["content"])
         return self._context(problem, messages)
 
-    def _reply_ids(self, problem: Problem, messages: Sequence[Message], context: str) -> tuple[int, ...]:
-        """The last message as the model would have to sample it after `context`, stop token and all."""
-        text, ending = messages[-1]["content"], self._tokenizer.eos_token or ""
-        if not self._is_plain(problem):
-            whole, ending = self._render(messages, self._thinking, False, _tools(problem)), self._reply_ending
-            # Some templates drop the reasoning of a finished turn, which is just what is to be learnt.
-            if whole.startswith(context) and all(
-                line.strip() in whole[len(context) :] for line in text.split("</think>")
-            ):
-                text, ending = whole[len(context) :], ""
-            elif context.rstrip().endswith("<think>"):
-                text = text.removeprefix("<think>").lstrip("\n")
-        ids = self._encode(text + ending)
+    def _reply_text(self, problem: Problem, messages: Sequence[Message], context: str) -> str:
+        """The last message as the template writes it after `context`, but with all of its reasoning."""
+        message, before = messages[-1], context.rstrip().removesuffix("<think>")
+        thought, closed, said = message["content"].rpartition("</think>")
+        thought = (message.get("reasoning_content") or thought).strip().removeprefix("<think>").strip()
+        is_open = before != context.rstrip()
+        if self._is_plain(problem):
+            text: str = message["content"] + (self._tokenizer.eos_token or "")
+        else:
+            whole = self._render(messages, self._thinking, False, _tools(problem))
+            start = next((part for part in (context, before) if whole.startswith(part)), None)
+            if start is None and message.get("tool_calls"):
+                raise ValueError(
+                    "the chat template writes this tool call in another context than sampling has"
+                )
+            text = said + self._reply_ending if start is None else whole[len(start) :]
+        # Some templates drop the reasoning of a finished turn, which is just what is to be learnt.
+        if "</think>" not in text and (closed or thought or is_open or opens_reasoning(problem.prompt)):
+            text = f"{'' if opens_reasoning(problem.prompt) else '<think>'}{thought}</think>{text}"
+        return text.removeprefix("<think>").lstrip("\n") if is_open and text.startswith("<think>") else text
+
+    def _until_stop(self, text: str) -> tuple[int, ...]:
+        ids = self._encode(text)
         ends = [index for index, token in enumerate(ids) if token in self.stop_ids]
         eos = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
         return tuple(ids[: ends[0] + 1] if ends else ids + eos)
@@ -120,8 +131,13 @@ class Chat:
         for index in (
             index for index in range(first, len(messages)) if messages[index]["role"] == "assistant"
         ):
-            context = self._context(problem, messages[:index])
-            prompt, reply = self.encode(context), self._reply_ids(problem, messages[: index + 1], context)
+            if index == first and messages[index - 1]["role"] == "assistant":  # it goes on from a given start
+                context = self.prompt_text(problem)
+                text = messages[index]["content"] + ("" if self._is_plain(problem) else self._reply_ending)
+            else:
+                context = self._context(problem, messages[:index])
+                text = self._reply_text(problem, messages[: index + 1], context)
+            prompt, reply = self.encode(context), self._until_stop(text)
             kept = common_prefix(as_indices(before), as_indices(prompt))
             turns.append(Turn(prompt[kept:], reply, (), 0, len(turns) - 1 if turns else None, kept))
             before = prompt + reply

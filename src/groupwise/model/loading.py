@@ -91,6 +91,10 @@ def _read_adapter(settings: ModelConfig, path: Path) -> tuple[ModelConfig, str, 
             targets=sorted(targets) if isinstance(targets, list) else (),
         )
         base = str(stored["base_model_name_or_path"])
+    if Path(base).is_absolute() and not Path(base).is_dir():
+        raise UsageError(
+            f"{path}: the base model {base} is gone. Put its new place in base_model_name_or_path."
+        )
     for key in {"rank", "alpha"} & (settings.lora.model_fields_set if settings.lora else set()):
         if getattr(settings.lora, key) not in (None, getattr(lora, key)):
             raise UsageError(

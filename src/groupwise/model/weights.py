@@ -71,12 +71,15 @@ class Weights:
 
     def restore(self, folder: Path) -> None:
         """Take the values that `save` wrote."""
-        if self.adapter:
-            import peft
+        try:
+            if self.adapter:
+                import peft
 
-            peft.set_peft_model_state_dict(self.adapter, load_file(folder / ADAPTER_WEIGHTS))
-        else:  # through transformers, which stores some weights under other names and in other shapes
-            self.model.load_state_dict(self.source.load(_CPU, folder).state_dict())
+                peft.set_peft_model_state_dict(self.adapter, load_file(folder / ADAPTER_WEIGHTS))
+            else:  # through transformers, which stores some weights under other names and in other shapes
+                self.model.load_state_dict(self.source.load(_CPU, folder).state_dict())
+        except RuntimeError as error:
+            raise UsageError(f"model.name: the weights of {folder} do not fit this model.") from error
 
 
 class Snapshot:

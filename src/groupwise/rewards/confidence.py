@@ -30,7 +30,9 @@ def _probability(text: str) -> float | None:
 def _stated(reply: Reply) -> float | None:
     """None unless the reply states one confidence."""
     visible = outside_reasoning(reply.text, reply.in_reasoning) or ""
-    values = {_probability(match[1] or match[2] or "") for match in CONFIDENCE.finditer(visible)}
+    statements = list(CONFIDENCE.finditer(visible))
+    tagged = [match[1] for match in statements if match[1] is not None]
+    values = set(map(_probability, tagged or [match[2] for match in statements]))
     return values.pop() if len(values) == 1 else None
 
 

@@ -46,7 +46,7 @@ class Puzzle:
 
 def _fault(answer: str, puzzle: Puzzle) -> str | None:
     # Only ** between two operands is a power. Left as it is, it would pass for Markdown.
-    text = plain_notation(re.sub(r"(?<=[\d)])\s*\*\*\s*(?=[\d(])", "^", answer))
+    text = plain_notation(re.sub(r"(?<=[\d)])\s*\*\*\s*(?=[-+\d(])", "^", answer))
     sides = [side for side in re.sub(r"(?<=[\d)]) ?[xX] ?(?=[\d(])", "*", text).split("=") if side.strip()]
     try:
         expressions = [Expression(side, basic=True) for side in sides or [""]]
@@ -65,7 +65,7 @@ def _fault(answer: str, puzzle: Puzzle) -> str | None:
 
 def judge_countdown(reply: Reply, puzzle: Puzzle) -> Verdict:
     try:
-        answers = final_answers(reply.text, reply.in_reasoning)
+        answers = final_answers(reply.text, reply.in_reasoning, whole_equations=True)
     except NoAnswerError as error:
         return Verdict("no answer found", why=str(error))
     extracted = ", ".join(answers)[:_MAX_CHARACTERS]

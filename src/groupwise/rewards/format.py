@@ -14,7 +14,8 @@ _PATTERN_SECONDS = 1
 
 
 def _tags_fault(reply: Reply, tags: Sequence[str]) -> str | None:
-    text = (f"<{tags[0]}>" if reply.in_reasoning else "") + without_special_tokens(reply.text)
+    opened = tags[0] if tags[0] in ("thinking", "reasoning") else "think"
+    text = (f"<{opened}>" if reply.in_reasoning else "") + without_special_tokens(reply.text)
     wanted = [mark for tag in tags for mark in (f"<{tag}>", f"</{tag}>")]
     pieces = re.split(f"({'|'.join(map(re.escape, wanted))})", text)
     if pieces[1::2] != wanted:

@@ -1,5 +1,6 @@
 """Writing a run folder."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -11,11 +12,21 @@ from typing import Any
 from groupwise.episodes import Group
 from groupwise.runs import checkpoints
 from groupwise.runs.episode_table import write_episodes
-from groupwise.runs.files import FORMAT_VERSION, atomically, remove, to_json, write_json, writing
+from groupwise.runs.files import (
+    FORMAT_VERSION,
+    atomically,
+    next_numbered,
+    remove,
+    to_json,
+    write_json,
+    writing,
+)
 from groupwise.runs.folder import LOCK
 from groupwise.runs.model_card import model_card
 from groupwise.runs.run import Run
 from groupwise.runs.trainer_state import trainer_state
+
+log = logging.getLogger(__name__)
 
 # trainer_state.json is rewritten whole, so doing that at every step would take quadratic time.
 _STATE_SECONDS = 30
@@ -85,6 +96,8 @@ class RunWriter:
 
     def rewind(self, step: int, batch: int) -> None:
         """Take back what was written after a checkpoint, so that it can be written again."""
+        if not step and ((self.folder / "model").is_dir() or checkpoints.by_step(self.folder)):
+            self._set_aside_history()
         for later in (path for number, path in checkpoints.by_step(self.folder).items() if number > step):
             aside = later.with_name(f"passed-over-{later.name}")
             remove(aside)
@@ -99,6 +112,15 @@ class RunWriter:
         if (path := self.folder / "metrics.jsonl").exists():
             # Cutting a file needs no free space, and cannot lose the rows before the cut.
             os.truncate(path, sum(map(len, path.read_bytes().splitlines(keepends=True)[:step])))
+
+    def _set_aside_history(self) -> None:
+        """A run that has to start again keeps what it had, which may be the only copy of its weights."""
+        aside = next_numbered(self.folder, "passed-over-run", "")
+        aside.mkdir()
+        for path in (self.folder / name for name in ("model", "metrics.jsonl", "rollouts")):
+            if path.exists():
+                path.replace(aside / path.name)
+        log.warning("The earlier model and history are kept in %s.", aside)
 
     def finish(self, status: str, error: str | None = None) -> None:
         self.update(status=status, error=error, ended=now(), wall_seconds=monotonic() - self._clock_zero)

@@ -9,7 +9,6 @@ from groupwise.config.schema import TaskConfig
 from groupwise.episodes import Message, Problem
 from groupwise.errors import UsageError
 from groupwise.rewards import gym
-from groupwise.rewards.answers.reasoning import opens_reasoning
 from groupwise.rewards.countdown import Puzzle
 from groupwise.tasks.columns import CHAT_COLUMNS, COMPLETION_COLUMNS, cell, choose_column, plain_name
 from groupwise.tasks.countdown import solve
@@ -26,6 +25,8 @@ def _completion(column: str, problem: Problem) -> list[Message]:
     if value is None or not str(value).strip():
         raise ValueError(f'"{column}" is empty')
     reply = read_prompt(str(value) if isinstance(value, int | float) else value)
+    if not isinstance(reply, str) and all(message["role"] != "assistant" for message in reply):
+        raise ValueError(f'"{column}" has no message of the assistant')
     return _said(reply) if isinstance(reply, str) else reply
 
 
@@ -39,9 +40,7 @@ def _rest_of_chat(column: str, problem: Problem) -> list[Message]:
 def _countdown(problem: Problem) -> list[Message]:
     if not (expression := solve(Puzzle(tuple(problem.columns["nums"]), problem.columns["target"]))):
         raise ValueError("the solver finds no answer")
-    return _said(
-        f"{expression}</think>\n" * opens_reasoning(problem.prompt) + f"<answer>{expression}</answer>"
-    )
+    return _said(f"<answer>{expression}</answer>")
 
 
 def _addition(problem: Problem) -> list[Message]:

@@ -12,16 +12,17 @@ from groupwise.tasks.problems import family
 log = logging.getLogger(__name__)
 
 
+def _said(answer: Any) -> str:
+    gold = read_gold(answer)
+    return gold.text.replace(" ", "") or gold.words
+
+
 def _agree(first: Any, second: Any) -> bool:
     if repr(first) == repr(second):
         return True
     with suppress(UnreadableGoldError):
         value = gold_number(first)
-        return (
-            value == gold_number(second)
-            if value is not None
-            else read_gold(first).words == read_gold(second).words
-        )
+        return value == gold_number(second) if value is not None else _said(first) == _said(second)
     return False
 
 

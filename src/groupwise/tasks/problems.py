@@ -25,6 +25,9 @@ class Layout:
     prompt_column: str | None
     answer_column: str | None
     is_countdown: bool
+    around: tuple[
+        str | None, ...
+    ] = ()  # the columns of text before and after the prompt, and of a system prompt
 
 
 def _is_countdown(row: dict[str, Any], task: TaskConfig, has_prompts: bool) -> bool:
@@ -49,29 +52,54 @@ def find_layout(table: Table, task: TaskConfig, whole_chats: bool) -> Layout:
     if prompt is None and not is_countdown:
         listed = ", ".join(f"{column!s:.40}" for column in columns[:20])
         raise UsageError(f"{table.name} has no prompt column among: {listed}. Set task.prompt_column.")
-    return Layout(prompt, answer, is_countdown)
-
-
-def _identity(prompt: Prompt, with_system: bool) -> str:
-    """The same for a string and for a chat of that one message, whatever the spacing and the letter case."""
-    if not isinstance(prompt, str):
-        prompt = " ".join(
-            message["content"]
-            if message["role"] == "user"
-            else json.dumps(message, sort_keys=True, default=str)
-            for message in prompt
-            if with_system or message["role"] != "system" or len(prompt) == 1
+    kind = None if task.prompt_column else plain_name(prompt)
+    wanted = ("body", "context", "passage") * (kind == "question"), ("input",) * (kind == "instruction")
+    around = tuple(
+        next(
+            (name for name in columns if plain_name(name) in usual and isinstance(first[name], str | None)),
+            None,
         )
-    return " ".join(prompt.casefold().split())
+        for usual in (*wanted, ("system", "system_prompt") * bool(kind))
+    )
+    return Layout(prompt, answer, is_countdown, around if any(around) else ())
+
+
+def _digest(text: str) -> str:
+    """Whatever the spacing and the letter case."""
+    return hashlib.sha256(" ".join(text.casefold().split()).encode("utf-8", "surrogatepass")).hexdigest()[:16]
+
+
+def _name(prompt: Prompt) -> str:
+    """The same for a string and for a chat of that one message. A system prompt adds a part of its own."""
+    if isinstance(prompt, str):
+        return _digest(prompt)
+    if prompt[0]["role"] == "system" and len(prompt) > 1:
+        return f"{_name(prompt[1:])}.{_digest(prompt[0]['content'])[:8]}"
+    parts = (
+        item["content"] if item["role"] == "user" else json.dumps(item, sort_keys=True, default=str)
+        for item in prompt
+    )
+    return _digest(" ".join(parts))
 
 
 def family(problem: Problem) -> str:
     """What the copies of one problem have in common."""
+    return problem.id.partition("-")[0]
+
+
+def question(problem: Problem) -> str:
+    """What they have in common with the same problem under another system prompt."""
     return problem.id[:16]
 
 
-def _prompt(row: dict[str, Any], column: str, has_reply: bool) -> Prompt:
-    prompt = read_prompt(cell(row, column))
+def _prompt(row: dict[str, Any], layout: Layout, has_reply: bool) -> Prompt:
+    prompt = read_prompt(cell(row, str(layout.prompt_column)))
+    if isinstance(prompt, str) and layout.around:
+        before, after, system = (str(row[column] or "").strip() if column else "" for column in layout.around)
+        prompt = "\n\n".join(filter(None, [before, prompt, after]))
+        return (
+            [{"role": "system", "content": system}, {"role": "user", "content": prompt}] if system else prompt
+        )
     # A whole conversation ends with a reference reply, which the policy must not see.
     is_answered = (
         has_reply and not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant"
@@ -90,24 +118,16 @@ def to_problems(table: Table, layout: Layout) -> list[Problem]:
                 refuse_media(row, media)
             if layout.is_countdown:
                 puzzles.append(countdown.add_columns(row))
-            prompts.append(_prompt(row, column, has_reply) if column else countdown.question(puzzles[-1]))
+            prompts.append(_prompt(row, layout, has_reply) if column else countdown.question(puzzles[-1]))
         except ValueError as error:
             raise UsageError(f"{place}: {error}.") from None
         if answer and answer != "answer":
             row["answer"] = cell(row, answer)
-    if layout.is_countdown:
-        identities = [f"countdown {sorted(puzzle.numbers)} {puzzle.target}" for puzzle in puzzles]
-    else:
-        # A system prompt that all rows share says nothing about which problem a row is.
-        systems = {
-            prompt[0]["content"]
-            for prompt in prompts
-            if not isinstance(prompt, str) and prompt[0]["role"] == "system"
-        }
-        identities = [_identity(prompt, len(systems) > 1) for prompt in prompts]
+    names = [_digest(f"countdown {sorted(item.numbers)} {item.target}") for item in puzzles] or map(
+        _name, prompts
+    )
     problems, copies = [], dict[str, int]()
-    for identity, prompt, row, place in zip(identities, prompts, table.rows, table.places, strict=True):
-        name = hashlib.sha256(identity.encode("utf-8", "surrogatepass")).hexdigest()[:16]
+    for name, prompt, row, place in zip(names, prompts, table.rows, table.places, strict=True):
         count = copies[name] = copies.get(name, 0) + 1
         problems.append(Problem(name if count == 1 else f"{name}-{count}", prompt, row, place))
     return problems

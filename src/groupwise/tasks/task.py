@@ -104,7 +104,9 @@ def _load(
         table = Table.passed("eval_data" if for_evaluation else "data", source)
     layout = find_layout(table, task, whole_chats)
     chosen = [
-        f'prompts from "{layout.prompt_column}"' if layout.prompt_column else "prompts of our own",
+        "prompts from " + ", ".join(f'"{name}"' for name in (layout.prompt_column, *layout.around) if name)
+        if layout.prompt_column
+        else "prompts of our own",
         "countdown puzzles"
         if layout.is_countdown
         else f'answers from "{layout.answer_column}"'

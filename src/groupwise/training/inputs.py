@@ -24,7 +24,8 @@ from groupwise.rewards.answers.reasoning import opens_reasoning
 from groupwise.rewards.selection import Rewards
 from groupwise.runs.lineage import Lineage
 from groupwise.tasks.demonstrations import Teacher
-from groupwise.tasks.problems import family
+from groupwise.tasks.problems import family, question
+from groupwise.tasks.split import split_key
 from groupwise.tasks.task import Task, content_hash
 from groupwise.training.plan import Plan
 from groupwise.training.request import Request
@@ -109,7 +110,10 @@ class Inputs:
                 return None
             tokens = len(chat.encode(chat.prompt_text(problem)))
             if teacher and not teacher.is_solver:
-                turns = self.demonstrate(teacher, problem)[1]
+                try:
+                    turns = self.demonstrate(teacher, problem)[1]
+                except ValueError as error:
+                    return str(error)
                 tokens = (
                     max(turn.parent_tokens + len(turn.prompt_ids + turn.completion_ids) for turn in turns) - 1
                 )
@@ -128,7 +132,8 @@ class Inputs:
                 "The prompts end in <think>, but the chat template closes the turn after it. "
                 "Set task.chat = false to have the model go on from there."
             )
-        if seen := sum(family(problem) in self.lineage.problem_ids for problem in held_out):
+        key = split_key(self.task.train)
+        if seen := sum(key(problem) in self.lineage.problem_ids for problem in held_out):
             log.warning(
                 "%d of the %d held-out problems were in the warm start's training data, so the score "
                 "is too good. Give both runs the same task, task.holdout and task.split_seed.",
@@ -163,7 +168,8 @@ class Inputs:
             "model_revision": self.source.revision,
             "data": self._hashes["data"],
         }
-        return self.lineage.after(entry, map(family, self.task.train), model.thinking)
+        ids = (key(problem) for problem in self.task.train for key in (question, family))
+        return self.lineage.after(entry, ids, model.thinking)
 
     @cached_property
     def _hashes(self) -> dict[str, str | None]:

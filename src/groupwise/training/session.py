@@ -37,21 +37,19 @@ class Session:
         self._inputs, self._writer, self._progress, self._on_step = inputs, writer, progress, on_step
         self._interrupts = Interrupts()
         self._trainer: Trainer | None = None
+        self._has_begun = False
 
     def launch(self, launch_log: LaunchLog, accept_changes: bool) -> None:
         """Ctrl-C ends the run quietly. Any other exception is recorded and raised again."""
         writer, record, checkpoint = self._writer, self._inputs.record(), None
         if not writer.is_new:
             checkpoint = self._resume(record, accept_changes)
-            if self._is_done(record, checkpoint):
+            if self._is_done(record):
                 log.info("%s is complete. To train for longer, raise train.steps.", writer.folder)
                 return
         with self._interrupts.catching(), _threads(record["threads"]):
             try:
-                writer.update(status="running", error=None, ended=None, **record)
-                launch_log.write_to(writer.folder / "logs")
-                log.info("Writing the run to %s", writer.folder)
-                self._train(checkpoint)
+                self._train(record, launch_log, checkpoint)
             except BaseException as error:
                 with self._interrupts.held():
                     self._end_early(error)
@@ -77,35 +75,39 @@ class Session:
         record["resumes"] = [*before.get("resumes", []), {"at": now(), "step": step, "changes": changes}]
         return checkpoint
 
-    def _is_done(self, record: dict[str, Any], checkpoint: Checkpoint | None) -> bool:
-        before = self._writer.record
-        is_whole = not checkpoint or checkpoint.state["position"]["step"] == record["max_steps"]
-        is_saved = (self._writer.folder / "model").is_dir()
-        return (
-            before["status"] == "completed"
-            and before["max_steps"] == record["max_steps"]
-            and is_whole
-            and is_saved
-        )
+    def _is_done(self, record: dict[str, Any]) -> bool:
+        before, is_saved = self._writer.record, (self._writer.folder / "model").is_dir()
+        return before["status"] == "completed" and before["max_steps"] == record["max_steps"] and is_saved
 
-    def _train(self, checkpoint: Checkpoint | None) -> None:
+    def _begin(self, record: dict[str, Any], launch_log: LaunchLog) -> None:
+        self._has_begun = True
+        self._writer.update(status="running", error=None, ended=None, **record)
+        launch_log.write_to(self._writer.folder / "logs")
+        log.info("Writing the run to %s", self._writer.folder)
+
+    def _train(self, record: dict[str, Any], launch_log: LaunchLog, checkpoint: Checkpoint | None) -> None:
         inputs, writer = self._inputs, self._writer
-        policy = Policy.load(inputs)
-        startup = policy.startup
-        writer.update(
-            backend=startup.backend.name, exact=startup.why_inexact is None, startup_check_error=startup.error
+        if writer.is_new:
+            self._begin(record, launch_log)
+        policy, reporting = (
+            Policy.load(inputs),
+            Reporting(inputs.config, writer, self._progress, self._on_step),
         )
-        with (
-            closing(policy.runner),
-            closing(Reporting(inputs.config, writer, self._progress, self._on_step)) as reporting,
-        ):
+        with closing(policy.runner), closing(reporting):
             trainer = Trainer(inputs, policy, reporting, self._interrupts, checkpoint)
-            if not writer.is_new:
+            if not writer.is_new:  # only now, so that a launch which cannot go on leaves the run as it was
+                self._begin(record, launch_log)
                 log.info(
                     "Resuming from %s.",
-                    checkpoint.folder.name if checkpoint else "the start: there is no checkpoint",
+                    checkpoint.folder.name if checkpoint else "the start, for lack of a checkpoint",
                 )
                 writer.rewind(trainer.position.step, trainer.position.batch)
+            startup = policy.startup
+            writer.update(
+                backend=startup.backend.name,
+                exact=startup.why_inexact is None,
+                startup_check_error=startup.error,
+            )
             self._trainer = trainer
             trainer.run()
             with self._interrupts.held():
@@ -113,6 +115,8 @@ class Session:
                 writer.finish("completed")
 
     def _end_early(self, error: BaseException) -> None:
+        if not self._has_begun:
+            return
         trainer, writer = self._trainer, self._writer
         step = trainer.position.step if trainer else 0
         if isinstance(error, UsageError) and writer.is_new and not step:

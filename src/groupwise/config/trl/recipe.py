@@ -2,10 +2,12 @@
 
 import dataclasses
 import enum
+import json
 import math
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +114,8 @@ class Recipe:
 
     def table(self, key: str) -> dict[str, Any]:
         value = self.get(key) or {}
+        with suppress(ValueError, TypeError):
+            value = json.loads(value)  # type: ignore[arg-type]
         if not isinstance(value, Mapping):
             raise UsageError(f"{key} should be a table, but is {value!r:.60}.")
         return dict(value)

@@ -125,7 +125,7 @@ def _rewards(recipe: Recipe) -> Tables:
         return {}
     if weights and len(weights) != len(names):
         raise UsageError(f"reward_weights has {len(weights)} entries for {len(names)} reward_funcs.")
-    tables = {}
+    tables: Tables = {}
     for name, weight in zip(names, weights or ["1"] * len(names), strict=True):
         module, _, function = name.rpartition(".")
         if name in _REWARDS:
@@ -139,7 +139,7 @@ def _rewards(recipe: Recipe) -> Tables:
                     "reward_funcs",
                     f"{name} is not built in; put it in rewards.py, or remove its table",
                 )
-        tables[function] = table | {
+        tables[f"{function}_{len(tables) + 1}" if function in tables else function] = table | {
             "weight": weight if not weight.lstrip("-").replace(".", "", 1).isdigit() else float(weight)
         }
     return tables

@@ -19,8 +19,9 @@ _MAX_EXPONENT = 100_000
 
 _SIMPLE_NUMBER = re.compile(r"-?[0-9]{1,100}(?:\.[0-9]{1,100})?")
 _NAME = re.compile(r"(?:[a-zA-Z]+|\\[a-zA-Z]+)(?:_\{?\w+\}?)?(?:\([^()]*\))?|\((?:[a-z], ?)+[a-z]\)")
-_CHOICE = re.compile(r"\(?([a-j])\)?")
-_CHOSEN = re.compile(r"\(([a-j])\)(?![^()]*\([a-j]\))(?!or|and).*|([a-j])\)?")
+_VARIABLES = re.compile(r"[a-zA-Z ]+(?:[-+*/][a-zA-Z ]+)*")
+_MEMBERSHIP = re.compile(r"^[a-zA-Z] ?\\in(?![a-z]) ?")
+_UNFINISHED = re.compile(r"\\(?:i*int|oint|sum|prod|lim)(?![a-z])")
 _IN_BASE = re.compile(r"([0-9A-F.]+)_\{([0-9]+)\}")
 _RELATION = re.compile(r"[<>=]|\\[lgn]e(?![a-z])")
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
@@ -61,8 +62,9 @@ def _stated_value(text: str) -> str | None:
     values = {number(part) for part in before} - {None}
     if values and values != {number(last)}:
         return None
-    is_equation = before and not values and not _NAME.fullmatch(before[0]) and before[0]
-    return None if is_equation and not number(last) else last
+    # "a + b = 7" gives a value that may have been asked for, and "2x = 18" is still to be solved.
+    is_named = not before or values or not before[0] or _NAME.fullmatch(before[0])
+    return last if is_named or (_VARIABLES.fullmatch(before[0]) and number(last)) else None
 
 
 @dataclass(frozen=True)
@@ -71,15 +73,13 @@ class Comparison:
 
     def same(self, gold: Quantity, answer: Quantity) -> bool:
         """Raises `TooBigError`."""
-        if gold.words == answer.words and not any(map(str.isdigit, gold.words)):
-            return True
-        if choice := _CHOICE.fullmatch(gold.words):
-            chosen = _CHOSEN.fullmatch(answer.words)
-            if chosen or not answer.text:
-                return bool(chosen and choice[1] in chosen.groups())
+        if gold.choice and answer.choice:
+            return gold.choice == answer.choice
         if not gold.text or not answer.text:
             return gold.words == answer.words
-        if gold.unit and answer.unit and gold.unit != answer.unit:
+        if gold.labels and answer.labels and not gold.labels <= answer.labels:
+            return False
+        if answer.hedged and (wanted := as_collection(gold.text)) and wanted.ordered:
             return False
         try:
             if self._same(gold.text, answer.text, 0):
@@ -92,19 +92,23 @@ class Comparison:
         return percentage == 100 * (share or 0)
 
     def _same(self, gold: str, answer: str, depth: int) -> bool:
-        if _squeezed(gold) == _squeezed(answer):
-            return True
         if depth > _MAX_DEPTH:
             raise TooBigError
-        gold, answer = without_thousands_marks(gold), without_thousands_marks(answer)
-        if len(split(gold, ",")) == 1 and (decided := self._same_statement(gold, answer, depth)) is not None:
+        gold, answer = (without_thousands_marks(_MEMBERSHIP.sub("", text)) for text in (gold, answer))
+        if _squeezed(gold) == _squeezed(answer):
+            return True
+        is_one = len(split(gold, ",")) == 1
+        if (
+            is_one
+            and len(split(answer, ",", ";")) == 1
+            and (decided := self._same_statement(gold, answer, depth)) is not None
+        ):
             return decided
         ours, theirs = as_collection(gold), as_collection(answer)
         if ours or theirs:
             if bool(_RELATION.search(gold)) != bool(_RELATION.search(answer)) and not (ours and theirs):
-                return "=" not in gold + answer and symbolically_equal(
-                    gold, answer
-                )  # x > 2, and its interval
+                # An inequality may stand for its interval.
+                return "=" not in gold + answer and symbolically_equal(gold, answer)
             return self._same_items(
                 ours or Collection("list", [gold]), theirs or Collection("list", [answer]), depth
             )
@@ -115,13 +119,16 @@ class Comparison:
             return False
         if wanted is not None and given is not None:
             return wanted == given
+        # A time is no ratio, and an integral that is left standing is the question, and no answer.
+        if ":" in gold or (_UNFINISHED.search(answer) and not _UNFINISHED.search(gold)):
+            return False
         _refuse_towers(answer)
         return not _IN_BASE.fullmatch(answer) and symbolically_equal(gold, answer)
 
     def _same_statement(self, gold: str, answer: str, depth: int) -> bool | None:
         """For answers such as "x = 5". None if neither is one."""
         ours, theirs = split(gold, "=", "\\in"), split(answer, "=", "\\in", "\\approx")
-        if len(ours) == len(theirs) == 1 or any(len(split(part, ",")) > 1 for part in theirs[1:-1]):
+        if len(ours) == len(theirs) == 1:
             return None
         is_assignment = len(ours) == 2 and _NAME.fullmatch(ours[0])
         if len(ours) > 1 and len(theirs) > 1 and not (is_assignment and ours[0] == theirs[0]):

@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from groupwise.rewards.answers.reasoning import outside_reasoning, without_special_tokens
 
 # Only the end of a reply is searched, which bounds the work.
 _SEARCHED = 50_000
+_MOST_MARKS = 200
 
 # A stated confidence is no part of the answer.
 CONFIDENCE = re.compile(
     r"<confidence>([^<]{0,100})</confidence>"
-    r"|[,;(]? ?\*{0,2}\bconfidence(?: level| score)?\*{0,2} ?[:=]([^\n<\\]{0,100}(?:\\%)?)",
+    r"|[,;(]? ?\*{0,2}\bconfidence(?: level| score)?\*{0,2} ?[:=](?:[\s*$]|\\\(){0,8}"
+    r"([0-9]{0,4}\.?[0-9]{1,20}(?: ?\\?%| percent| ?/ ?[0-9]{1,3})?)(?:[*$]|\\?\)){0,4},?",
     re.IGNORECASE,
 )
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
@@ -28,14 +30,21 @@ _SPOKEN = re.compile(
     r"\banswer(?: is\b:?|:)|^[#* ]{0,8}(?:final )?answer[* ]{0,4}$", re.IGNORECASE | re.MULTILINE
 )
 _HEADING = re.compile(r"[*\s]*(?:[^\W\d]{2}|\d+[.)]\s+\**[^\W\d]{2})")
-_CONTENT = re.compile(r"[*_\s]{0,40}(\\\[.{1,2000}?\\\]|\$\$.{1,2000}?\$\$|[^\n]{0,5000})", re.DOTALL)
+_CONTENT = re.compile(
+    r"[*_ \t]{0,40}(?:\s{1,40}(?:[->*] |```\w*\n)?)?[*_]{0,4}"
+    r"(\\\[.{1,2000}?\\\]|\$\$.{1,2000}?\$\$|[^\n]{0,5000})",
+    re.DOTALL,
+)
+_STARTS_WITH_VALUE = re.compile(r"[-+\u2212$\\(\d]|\.\d")
+_BOLD_VALUE = re.compile(r"\*\*([^*a-zA-Z]{0,3}\d[^*]{0,40})\*\*")
 _PROSE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2}|[^\W\x00-\u2bff]")
 
 _JOINS = re.compile(
     r"(?:[\W_]|\b(?:and|or|text|q?quad|maybe|perhaps|possibly|[a-z](?:_\w)?)\b){0,60}", re.IGNORECASE
 )
 _DOUBTS = re.compile(
-    r"\b(?:or|alternative(?:ly)?|maybe|perhaps|possibl[ey]|(?:could|might|may) (?:also )?be)\b", re.IGNORECASE
+    r"\b(?:or|alternative(?:ly)?|maybe|perhaps|possibl[ey]|(?:could|might|may) (?:also )?be|if\b.*\band)\b",
+    re.IGNORECASE,
 )
 _CORRECTS = re.compile(
     r"\b(?:wait|actually|correct\w*|mistake|wrong|incorrect|error|instead|rather|no|not|so|thus|therefore|hence|"
@@ -45,7 +54,8 @@ _CORRECTS = re.compile(
 _VALUE = r"[-\u2212]?(?:\d+(?:[.,/]\d+)*(?:\\?%)?|\\[dt]?frac\{\d+\}\{\d+\})"
 _OR_AFTER = re.compile(
     rf"(?:[\s$*,.(]|\\[)\]]){{0,8}}"
-    r"(?:or|(?:or |but )?(?:maybe|perhaps|possibly|it (?:could|might|may) (?:also )?be))"
+    r"(?:or|alternatively|(?<=,)(?= \d+(?:, \d|\.?$))|(?:or |but )?"
+    r"(?:maybe|perhaps|possibly|it (?:could|might|may) (?:also )?be))"
     rf"(?: it(?:'s| is))?(?:[\s$*,]|\\\(){{1,6}}({_VALUE})",
     re.IGNORECASE,
 )
@@ -110,23 +120,60 @@ def _lines(text: str, pattern: re.Pattern[str]) -> Iterator[_Mark]:
             yield _Mark("heading" if is_heading else "line", marker.start(), content.end(), content[1])
 
 
-def _marks(text: str) -> list[_Mark]:
-    """The answers that are marked in the same way as the last one. A mark inside another takes its place."""
-    lines = list(_lines(text, _LINE))
-    marks = [*_boxes(text), *_tags(text), *(line for line in lines if line.kind == "line")]
+def _has_words(text: str) -> bool:
+    return bool(_PROSE.search(re.sub(r"\bor\b", "", text)) or ". " in text)
+
+
+def _all_marks(text: str) -> list[_Mark]:
+    lines, spoken = list(_lines(text, _LINE)), list(_lines(text, _SPOKEN))
+    marks = [*_boxes(text), *_tags(text)]
+    # Beside a box, a line of prose without a number is a remark.
+    marks += [
+        line
+        for line in lines
+        if line.kind == "line" and not (marks and re.fullmatch(r"[^\d\\]* \w+ \w+\W*", line.content or ""))
+    ]
+    taken = {line.end for line in lines} | {line.end for line in spoken if text[line.start + 6] == ":"}
+    marks += [
+        line for line in spoken if line.end not in taken and _STARTS_WITH_VALUE.match(line.content or "")
+    ]
     marks = [mark for mark in marks if mark.content is None or re.search(r"[^\s.$*{}\\]", mark.content)]
-    headings = [line for line in lines if line.kind == "heading"]
     # Markdown has ####, too. One alone, with a short text or a number, is an answer.
-    marks = marks or list(_lines(text, _SPOKEN))[-1:]
-    if not marks and len(headings) == 1 and re.match(r"\d|\w+\W*$", headings[0].content or ""):
-        marks = headings
-    if not marks:
-        return []
-    last = max(marks, key=lambda mark: mark.start)
-    around = [mark for mark in marks if mark.kind == "tag" and mark.start < last.start < mark.end]
-    if around and around[-1].content is None:
-        return around
-    return [mark for mark in marks if mark.kind == last.kind]
+    headings = [line for line in lines if line.kind == "heading"]
+    is_answer = len(headings) == 1 and re.match(r"\d|\w+\W*$", headings[0].content or "")
+    return (
+        sorted(marks, key=lambda mark: mark.start)[-_MOST_MARKS:]
+        or spoken[-1:]
+        or headings[: bool(is_answer)]
+    )
+
+
+def _marks(text: str, whole_equations: bool) -> list[_Mark]:
+    """Of a mark inside another, the inner one counts, unless the outer one only adds more mathematics."""
+    marks: list[_Mark] = []
+    for mark in _all_marks(text):
+        if marks and mark.start < marks[-1].end:
+            outer, lead = marks[-1], text[marks[-1].start : mark.start].rstrip(" $")
+            is_result = lead.endswith(("=", "\\approx", "\\equiv")) and not whole_equations
+            is_formula = mark.kind == "box" and mark.content and outer.end >= mark.end and not is_result
+            if outer.content is None or outer.kind == "box" or (is_formula and not _has_words(outer.content)):
+                continue
+            if outer.kind == "tag" and mark.kind == "line" and mark.content:
+                mark = replace(mark, content=re.split("(?i)</answer>", mark.content)[0])
+            marks.pop()
+            if outer.kind == "line" and mark.kind == "line":  # "Answer: 5 or Answer: 6"
+                marks.append(replace(outer, end=mark.start, content=outer.content.partition(" or ")[0]))
+        marks.append(mark)
+    return marks
+
+
+def _stressed(content: str) -> str:
+    """In a sentence with several numbers, the one in bold is the answer."""
+    bold = _BOLD_VALUE.findall(content)
+    is_clear = (
+        len(bold) == 1 and _PROSE.match(content.lstrip()) and not re.search(r"\b(?:or|not|than)\b", content)
+    )
+    return str(bold[0]) if is_clear else content.strip()
 
 
 def _offered_together(between: str) -> bool:
@@ -136,13 +183,16 @@ def _offered_together(between: str) -> bool:
     return bool(_JOINS.fullmatch(between) or _DOUBTS.search(between))
 
 
-def final_answers(reply: str, in_reasoning: bool = False) -> list[str]:
-    """The last answer, and any that are offered beside it. Raises `NoAnswerError` with the reason."""
+def final_answers(reply: str, in_reasoning: bool = False, whole_equations: bool = False) -> list[str]:
+    """The last answer, and any that are offered beside it. Raises `NoAnswerError` with the reason.
+
+    `whole_equations` keeps the left side of "Answer: 2 * 3 = \\boxed{6}".
+    """
     visible = outside_reasoning(without_special_tokens(reply), in_reasoning)
     if visible is None:
         raise NoAnswerError("the reasoning is never closed")
     text = CONFIDENCE.sub("\n", visible[-_SEARCHED:]).strip()
-    marks = _marks(text)
+    marks = _marks(text, whole_equations)
     if not marks:
         if "\n" in text or _PROSE.search(text) or not any(map(str.isalnum, text)):
             raise NoAnswerError("nothing is marked with \\boxed{}, <answer>, Answer:, A: or ####")
@@ -151,8 +201,10 @@ def final_answers(reply: str, in_reasoning: bool = False) -> list[str]:
     if offered[0].content is None:
         raise NoAnswerError("the answer is cut off")
     while marks and _offered_together(text[marks[-1].end : offered[-1].start]):
+        if marks[-1].kind != offered[-1].kind and _has_words(marks[-1].content or ""):
+            break  # "Answer: the sum of the 3 parts is", and then a box
         offered.append(marks.pop())
     start, end = offered[-1].start, offered[0].end
     before, after = _EITHER_BEFORE.search(text[max(0, start - 60) : start]), _OR_AFTER.match(text, end)
     answers = [before and before[1], *(mark.content for mark in reversed(offered)), after and after[1]]
-    return list(dict.fromkeys(answer.strip() for answer in answers if answer))
+    return list(dict.fromkeys(_stressed(answer) for answer in answers if answer))

@@ -51,7 +51,7 @@ def _as_text(value: Any) -> str:
         return ", ".join(map(_as_text, value))
     if isinstance(value, float):  # the digits that a person meant: 0.1 + 0.2 is 0.3
         return format(Decimal(f"{value:.15g}" if value % 1 else repr(value)), "f")
-    return "" if value is None else str(value).strip()
+    return "" if value is None else str(value).strip(" \r\n\xa0")
 
 
 def _joined(answers: list[str]) -> str:
@@ -64,6 +64,10 @@ def _joined(answers: list[str]) -> str:
 
 @lru_cache(maxsize=4096)
 def _read_gold(text: str) -> Quantity:
+    if re.search("[\b\f]|\t(?:ext|imes|an|heta)", text):
+        raise UnreadableGoldError("a backslash in it was read as an escape; write two in JSON")
+    if listed := re.fullmatch(r"""\[(["'])([^"']+)\1\]""", text):  # a list of one, kept as text
+        text = listed[2].replace("\\\\", "\\")
     if _MARKED.search(text):
         try:
             text = _joined(final_answers(text))

@@ -31,6 +31,8 @@ _REWRITES = [
         (r"\\\\(?:\[\d+\w\w\])?", "\0"),  # a matrix's row ends, kept apart from the commands below
         (r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))", ""),
         (r"\{,\}", "."),
+        (r"(?<!\\)\{[1-9]\d{0,2}(?:,\d{3})+\}", lambda match: match[0].replace(",", "")),
+        (r"[\u2600-\u27bf\u2b00-\u2bff\ufe0f\U0001f300-\U0001faff]|\\checkmark", ""),
         (r"\\?\$|\\[()\[\]!]|\\(?:left|right|[bB]igg?[lr]?|displaystyle)(?![a-zA-Z])\.?", ""),
         (r"\\[,;: ]|\\q?quad", " "),
         (r"\\[dtc]frac", r"\\frac"),
@@ -43,6 +45,8 @@ _REWRITES = [
         (r"\\%", "%"),
         (r"\^\s*(?:\{\s*\\circ\s*\}|\\circ)|\\degree", f" {WORDS_OPEN}degrees{WORDS_CLOSE} "),
         (r"\\varnothing|\\\{\s*\\\}", r"\\emptyset"),
+        (r"[(\[] ?\\begin\{array\} ?\{[lcr]+\}", r"\\begin{pmatrix}"),
+        (r"\\end\{array\} ?[)\]]", r"\\end{pmatrix}"),
         (r"\\(begin|end)\{[pb]?matrix\}", r"\\\1{pmatrix}"),
         (r"\+\s*\\infty", r"\\infty"),
         (r"(?<![\w)}])\*{2,}(?=\S)|(?<=\S)\*{2,}(?![\w(-])|(?<!\w)__|__(?!\w)", ""),  # Markdown
@@ -68,7 +72,9 @@ def _unwrapped(text: str) -> str:
         if end is None:
             break
         content = text[wrapper.end() : end]
-        is_text = wrapper[1].startswith(("text", "mbox", "mathrm")) and content not in ("e", "i")
+        is_text = wrapper[1].startswith(("text", "mbox", "mathrm")) and not re.fullmatch(
+            f"e|i|{FUNCTIONS}", content
+        )
         if is_text and re.fullmatch(r"[^\d\\{}()]*[^\W\d][^\d\\{}()]*", content):
             content = f" {WORDS_OPEN}{content.strip()}{WORDS_CLOSE} "
         text = text[: wrapper.start()] + content + text[end + 1 :]
@@ -88,4 +94,4 @@ def plain_notation(text: str) -> str:
     text = _unwrapped(unicodedata.normalize("NFKC", text.translate(_SYMBOLS)).translate(_SYMBOLS))
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)  # type: ignore[call-overload]
-    return text.strip(" .\u3002")
+    return text.strip().rstrip(" .\u3002")

@@ -26,6 +26,9 @@ def without_special_tokens(text: str) -> str:
 
 def opens_reasoning(prompt: Any) -> bool:
     """Whether the reply to this prompt starts inside the reasoning."""
+    last = prompt[-1] if isinstance(prompt, list) and prompt else None
+    if isinstance(last, Mapping) and last.get("role") == "assistant":  # the start of the reply is given
+        return outside_reasoning(text_of(last), False) is None
     return bool(_OPEN_AT_END.search(text_of(prompt).rstrip()[-16:]))
 
 

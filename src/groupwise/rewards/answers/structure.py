@@ -37,7 +37,8 @@ def is_balanced(text: str) -> bool:
 
 
 def without_thousands_marks(text: str) -> str:
-    return re.sub("[, ]", "", text) if _THOUSANDS.fullmatch(text) else text
+    name, value = re.fullmatch(r"(?s)([a-zA-Z] ?= ?|)(.*)", text).groups()  # type: ignore[union-attr]
+    return name + re.sub("[, ]", "", value) if _THOUSANDS.fullmatch(value) else text
 
 
 def _enclosed(text: str) -> tuple[str, str] | None:
@@ -63,7 +64,7 @@ def as_collection(text: str) -> Collection | None:
         return Collection("matrix", [row for row in split(matrix[1], "\\\\") if row])
     if len(parts := split(text, "&")) > 1:
         return Collection("row", parts)
-    if len(parts := split(text, "\\cup", "U")) > 1 and all(map(_enclosed, parts)):
+    if len(parts := split(text, "\\cup", "U")) > 1 and ("\\cup" in text or all(map(_enclosed, parts))):
         return Collection("union", parts)
     if enclosed := _enclosed(text):
         brackets, inside = enclosed
@@ -72,4 +73,7 @@ def as_collection(text: str) -> Collection | None:
         if len(parts := split(inside, ",")) > 1:
             return Collection("()" if "angle" in brackets else brackets, parts)
     parts = _members(text)
+    names = {name[1] for part in parts if (name := re.match(r"([a-z]) ?=", part))}
+    if len(names) == len(parts) > 1:  # "y = 4, x = 3" is a point
+        return Collection("()", sorted(parts))
     return Collection("list", parts) if len(parts) > 1 else None

@@ -16,7 +16,7 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from math_verify import verify
 
 _DIGITS = 1000
-_POINTS = 6
+_KINKED = (sympy.Abs, sympy.floor, sympy.ceiling, sympy.Max, sympy.Min, sympy.Mod, sympy.sign)
 
 
 def _digits_only(code: str, *_: object) -> Any:
@@ -32,6 +32,8 @@ def _exact(decimal: re.Match[str]) -> str:
 
 
 def _parse(text: str) -> Any:
+    if re.search(r"\\(?:gcd|lcm).*[a-zA-Z]|\^\{?T", text):
+        raise ValueError("the parser would work these out as if each letter were a number of its own")
     text = re.sub(r"[0-9]*\.[0-9]+", _exact, text.replace("**", "^"))
     text = re.sub(r"\^\s*(?:\(([^()]*)\)|(-?[0-9]+))", lambda power: f"^{{{power[1] or power[2]}}}", text)
     text = re.sub(r"\\sqrt\s*\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}", text)
@@ -42,23 +44,31 @@ def _parse(text: str) -> Any:
     return parsed.xreplace({symbol: constants.get(symbol.name, symbol) for symbol in parsed.free_symbols})
 
 
+def _digits(value: Any) -> Any:
+    """None unless all the digits are certain. What cannot be evaluated must not pass for equal."""
+    with suppress(sympy.PrecisionExhausted):
+        if not value.has(sympy.Sum, sympy.Product, sympy.Integral, sympy.Limit):
+            digits = value.evalf(_DIGITS, maxn=3 * _DIGITS, strict=True)
+            return digits if digits.is_number and digits.is_finite else None
+    return None
+
+
 def _equal_values(gold: Any, answer: Any) -> bool:
     """Equal at several fixed points, to far more digits than a reply can hold by chance."""
     generator, symbols = random.Random(0), sorted(gold.free_symbols | answer.free_symbols, key=str)
-    for index in range(_POINTS if symbols else 1):
-        # Negative points tell |x| from x, but roots and logarithms are meant for positive ones.
-        sign = -1 if index % 2 and (gold.has(sympy.Abs) or answer.has(sympy.Abs)) else 1
-        point = {symbol: sign * sympy.Rational(generator.randrange(50, 4000), 499) for symbol in symbols}
+    # Roots and logarithms are meant for positive points, but |x| and min(x, 100) equal x on too many.
+    scales = (1, -1, 100, -100, 10**6, 1) if any(side.has(*_KINKED) for side in (gold, answer)) else (1,) * 6
+    for scale in scales if symbols else (1,):
+        point = {symbol: scale * sympy.Rational(generator.randrange(50, 4000), 499) for symbol in symbols}
+        if any(side.has(sympy.factorial, sympy.binomial) for side in (gold, answer)):
+            point = {symbol: sympy.Integer(generator.randrange(8, 30)) for symbol in symbols}
         ours, theirs = (side.xreplace(point).doit() for side in (gold, answer))
-        if ours == theirs:
-            continue
-        try:
-            difference = (ours - theirs).evalf(5, maxn=_DIGITS, strict=True)
-        except sympy.PrecisionExhausted:  # no digit of the difference can be found
-            continue
-        if not (difference.is_number and difference.is_finite):
-            return bool(sympy.simplify(gold.doit() - answer.doit()) == 0)
-        if difference != 0:
+        if ours.is_Rational and theirs.is_Rational:
+            if ours != theirs:
+                return False
+        elif None in (values := [_digits(ours), _digits(theirs)]):
+            return bool(gold == answer or sympy.simplify(gold.doit() - answer.doit()) == 0)
+        elif abs(values[0] - values[1]) * 10 ** (_DIGITS - 20) > max(map(abs, values)):
             return False
     return True
 

@@ -93,14 +93,17 @@ def _read_decimal_commas(table: Table, column: str) -> None:
     """Where semicolons part the cells, 2,5 is usually two and a half. The whole column has to agree."""
     cells = [(row, place) for row, place in zip(table.rows, table.places, strict=True) if row.get(column)]
     commas = [(row, place) for row, place in cells if _WITH_COMMA.fullmatch(row[column])]
-    if not commas or any(_WITH_POINT.fullmatch(row[column]) for row, _ in cells):
+    if any(_WITH_POINT.fullmatch(row[column]) for row, _ in cells):
         return
     if all(_THOUSANDS.fullmatch(row[column]) for row, _ in commas):
-        row, place = commas[0]
-        raise UsageError(
-            f'{place}: "{row[column]}" may have a decimal comma or a thousands mark. Write it as '
-            f"{row[column].replace(',', '.')} or as {row[column].replace(',', '')}."
-        )
+        for row, place in (
+            entry for entry in cells if _THOUSANDS.fullmatch(entry[0][column].replace(".", ","))
+        ):
+            raise UsageError(
+                f'{place}: "{row[column]}" may have a decimal mark or a thousands mark. Write it without '
+                "a thousands mark, or add a 0 to its decimals."
+            )
+        return
     log.info('%s: reading "%s" with decimal commas.', table.name, column)
     for row, _ in cells:
         if re.fullmatch(r"-?(?:[0-9]+|[1-9][0-9]{0,2}(?:[. \xa0][0-9]{3})+)(?:,[0-9]+)?", row[column]):
@@ -110,6 +113,7 @@ def _read_decimal_commas(table: Table, column: str) -> None:
 def read_delimited(text: str, name: str, known: Collection[str], tabs_first: bool) -> Table:
     """`known` holds the plain names of the columns that matter."""
     delimiters = "\t,;|" if tabs_first else ",;\t|"
+    text = text.replace("\n\ufeff", "\n")  # files that were joined keep their marks
     if hint := _HINT.match(text):
         text, delimiters = text[hint.end() - 1 :], hint[1]
     limit = csv.field_size_limit(MAX_ROW_CHARACTERS)

@@ -6,10 +6,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from groupwise.errors import UsageError
-from groupwise.tasks.data.table import MAX_DEPTH, MAX_ROW_CHARACTERS, Table, refuse_deep, too_deep, too_large
+from groupwise.tasks.data.table import (
+    MAX_DEPTH,
+    MAX_ROW_CHARACTERS,
+    SPLITS,
+    Table,
+    refuse_deep,
+    too_deep,
+    too_large,
+)
 
 _SPACE = re.compile("[ \t\n\ufeff]*")
-_WRAPPERS = ("data", "rows", "records", "examples", "items", "problems", "questions", "train")
+_WRAPPERS = ("data", "rows", "records", "examples", "items", "problems", "questions")
 
 
 def _values(text: str, name: str) -> Iterator[tuple[Any, str]]:
@@ -50,10 +58,15 @@ def _unwrapped(value: Any) -> list[Any] | None:
     """The rows of {"data": [...]}, or of a table that is stored column by column."""
     if not isinstance(value, dict) or not value:
         return None
-    for key in _WRAPPERS:
-        if isinstance(value.get(key), list) and all(isinstance(row, dict) for row in value[key]):
-            rows: list[Any] = value[key]
-            return rows
+    lists = {
+        key: rows
+        for key, rows in value.items()
+        if isinstance(rows, list) and all(isinstance(row, dict) for row in rows)
+    }
+    if splits := [key for key in SPLITS if key in lists]:
+        return [row | {"split": split} for split in splits for row in lists[split]]
+    if wrapper := next((key for key in _WRAPPERS if key in lists), None):
+        return lists[wrapper]
     columns = [
         list(column.values()) if isinstance(column, dict) and all(map(str.isdigit, column)) else column
         for column in value.values()

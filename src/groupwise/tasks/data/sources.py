@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from groupwise.errors import UsageError, first_line, suggest
+from groupwise.tasks.columns import plain_name
 from groupwise.tasks.data.files import SUFFIXES, read_file
-from groupwise.tasks.data.table import Table
+from groupwise.tasks.data.table import SPLITS, Table
 
 log = logging.getLogger(__name__)
 
-_SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 
@@ -26,7 +26,7 @@ class Selection:
     for_evaluation: bool
 
     def choose_split(self, present: Sequence[str], source: str) -> str:
-        usual = _SPLITS[1:] if self.for_evaluation else _SPLITS[:1]
+        usual = SPLITS[1:] if self.for_evaluation else SPLITS[:1]
         for split in [self.split] if self.split else [*usual, *(present if len(present) == 1 else ())]:
             if split in present:
                 return split
@@ -36,9 +36,28 @@ class Selection:
 
 def _split_of(path: Path, named: str | None) -> str | None:
     """By the words of a path: train/1.json, train-00000-of-00002.parquet, gsm8k_test.jsonl."""
-    words = re.sub(r"[^a-z0-9]+", " ", str(path).lower())
-    splits = [named, *_SPLITS] if named else _SPLITS
-    return next((split for split in splits if f" {re.sub('[^a-z0-9]+', ' ', split)} " in f" {words} "), None)
+    words = " ".join(re.findall("[a-z]+|[0-9]+", str(path).lower()))
+    for split in [named, *SPLITS] if named else SPLITS:
+        if re.search(
+            rf"\b{' '.join(re.findall('[a-z]+|[0-9]+', split.lower()))}(?:ing|uation)?(?:set|data|s)?\b",
+            words,
+        ):
+            return split
+    return None
+
+
+def _one_split(table: Table, selection: Selection) -> Table:
+    """A file may hold several splits, told apart by a column."""
+    column = (
+        next((name for name in table.rows[0] if plain_name(name) == "split"), None) if table.rows else None
+    )
+    present = list(dict.fromkeys(str(row.get(column)) for row in table.rows)) if column else []
+    if not column or len(present) < 2 or not (selection.split or set(present) & set(SPLITS)):
+        return table
+    split = selection.choose_split(present, table.name)
+    log.info('%s: reading the rows whose "%s" is "%s".', table.name, column, split)
+    kept = [index for index, row in enumerate(table.rows) if str(row.get(column)) == split]
+    return Table(table.name, [table.rows[index] for index in kept], [table.places[index] for index in kept])
 
 
 def _read_folder(folder: Path, selection: Selection, known: Collection[str]) -> Table:
@@ -94,4 +113,4 @@ def read_source(source: str, selection: Selection, known: Collection[str]) -> Ta
         return _read_folder(path, selection, known)
     if not path.exists() and _HUB_ID.fullmatch(source) and path.suffix.lower() not in SUFFIXES:
         return _read_with_datasets(source, selection)
-    return read_file(path, known)
+    return _one_split(read_file(path, known), selection)

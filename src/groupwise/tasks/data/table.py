@@ -8,6 +8,7 @@ from groupwise.errors import UsageError
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
+SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 
 
 @dataclass(frozen=True)
