@@ -28,10 +28,19 @@ def test_the_interval_covers_the_truth(seeds, world):
     assert coverage(seeds, world) >= 0.93
 
 
+@pytest.mark.parametrize("seeds", [2, 3, 5])
+@pytest.mark.parametrize(("problems", "flips"), [(256, 0.01), (64, 0.05), (20, 0.2)])
+def test_it_covers_the_truth_where_the_arms_differ_on_few_problems(seeds, problems, flips):
+    draws = np.random.default_rng(0).choice(
+        [-1.0, 0, 1], (2000, seeds, problems), p=[flips / 2, 1 - flips, flips / 2]
+    )
+    assert np.mean([low <= 0 <= high for low, high in (Effect.of(draw).interval() for draw in draws)]) >= 0.93
+
+
 def test_it_is_not_so_wide_that_it_says_nothing_and_one_seed_gets_none():
     generator = np.random.default_rng(1)
     found = sum(
-        Effect.of(right_or_wrong(generator, 5, 256, 0.1, 0.5) + 0.15).interval()[0] > 0 for _ in range(200)
+        Effect.of(right_or_wrong(generator, 5, 256, 0.1, 0.5) + 0.1).interval()[0] > 0 for _ in range(200)
     )
     assert found > 180
     assert Effect.of(np.ones((1, 256))) is None

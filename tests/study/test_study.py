@@ -13,6 +13,8 @@ import psutil
 import pytest
 
 from groupwise import Run, cli
+from groupwise.study.conduct import publish
+from groupwise.study.plan import StudyPlan
 from tests import toy
 from tests.toy import evidence, wait_for
 
@@ -215,3 +217,20 @@ def test_one_seed_gets_no_interval_until_another_is_added(command):
             "wide"
         ]
         assert (paired["seed_and_problem_95"] is not None, paired["verdict"]) == (has_interval, "cannot tell")
+
+
+@pytest.mark.usefixtures("copy")
+def test_an_arm_with_results_stays_a_renamed_file_is_the_same_data_and_another_metric_gets_no_verdict(
+    command,
+):
+    Path("words.jsonl").rename("renamed.jsonl")
+    status, _, err = command("study", "s.toml", "task.data=renamed.jsonl", "study.arms.twin=null")
+    plan = StudyPlan.read(Path("o"))
+    assert (status, '"twin" is no longer listed' in err, list(plan.records), plan.comparisons) == (
+        0,
+        True,
+        ["words"],
+        2,
+    )
+    plan.records["words"]["twin"]["hashes"]["rewards.r"] = "other code"
+    assert "scored in another way" in publish(plan)["datasets"]["words"]["paired_vs_ppo"]["twin"]["why"]

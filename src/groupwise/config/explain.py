@@ -40,7 +40,7 @@ def explain(error: ValidationError, schema: type[BaseModel], prefix: str = "") -
     """What is wrong, by dotted key."""
     known, faults = list(dotted_keys(schema, prefix)), dict[str, str]()
     for fault in error.errors():
-        key = (prefix + ".".join(map(str, fault["loc"]))).rstrip(".")
+        key = (prefix + ".".join(part for part in fault["loc"] if isinstance(part, str))).rstrip(".")
         if fault["type"] == "extra_forbidden":
             faults[key] = _unknown_key(key, known)
             continue

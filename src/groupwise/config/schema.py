@@ -62,6 +62,11 @@ class ModelConfig(Table):
             raise ValueError('should be "auto", "cpu", "mps", "cuda" or "cuda:N"')
         return f"cuda:{device}" if device.isdecimal() else device
 
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _switch(cls, lora: Any) -> Any:
+        return {} if lora is True else None if lora is False else lora
+
     @field_validator("dtype", mode="before")
     @classmethod
     def _long_name(cls, dtype: Any) -> Any:

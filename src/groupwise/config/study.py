@@ -63,6 +63,7 @@ class StudyFile:
     seeds: tuple[int, ...]
     workers: tuple[Worker, ...]
     configs: dict[str, dict[str, Config]]  # by data set and arm; the first arm is the baseline
+    names_datasets: bool
 
 
 def _nested(entry: Mapping[str, Any] | None) -> Tables:
@@ -105,7 +106,9 @@ def _refuse_clashes(study: StudyConfig) -> None:
             raise UsageError(f"study.{kind}.{name}.{key}: the study sets this for each run.")
     for dataset, theirs in study.datasets.items():
         for arm, own in study.arms.items():
-            if both := dict(flat_items(own)).keys() & dict(flat_items(theirs)).keys():
+            ours, others = (dict(flat_items(entry)).keys() for entry in (own, theirs))
+            lengths = {"train.steps", "train.epochs"}
+            if both := ours & (others | (lengths if others & lengths else set())):
                 raise UsageError(
                     f'study.arms.{arm}.{min(both)}: an arm may not set what the data set "{dataset}" sets.'
                 )
@@ -138,6 +141,8 @@ def load_study(path: Path, overrides: Sequence[str] = ()) -> StudyFile:
     _prepare(own["study"], Path.cwd())
     study = validated(StudyConfig, own["study"], "study")
     _refuse_clashes(study)
+    if study.seeds and any(override.startswith("seed=") for override in overrides):
+        raise UsageError("seed: a study sets it for each run. Override study.seeds instead.")
     others = [override for override in overrides if not override.startswith("study.")]
     configs = {
         dataset: {
@@ -157,4 +162,5 @@ def load_study(path: Path, overrides: Sequence[str] = ()) -> StudyFile:
         study.seeds or (first.seed,),
         study.workers,
         configs,
+        bool(study.datasets),
     )

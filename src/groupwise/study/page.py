@@ -74,8 +74,8 @@ def _dataset(name: str, entry: Mapping[str, Any], runs: Runs) -> Iterator[Block]
     disagreement = figure(baselines["mean_pairwise_reward_disagreement"], ".1%")
     yield Heading(name, 2)
     yield Paragraph(
-        f"Held-out accuracy on {entry['held_out_problems']} problems, after {entry['optimizer_updates']} "
-        f"steps. Two evaluations at step 0 disagree on {disagreement} of the problems."
+        f"Held-out accuracy on {entry['held_out_problems']} problems, after the baseline's "
+        f"{entry['optimizer_updates']} steps. Two evaluations at step 0 disagree on {disagreement} of them."
     )
     yield verdicts(entry)
     yield from map(Notice, entry["warnings"])

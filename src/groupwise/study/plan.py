@@ -26,6 +26,21 @@ class Cell:
         return f"{self.dataset}-{self.arm}-s{self.seed}"
 
 
+def _settings(record: dict[str, Any]) -> dict[str, Any]:
+    """A file is shown by its name and its content, because its folder may have moved between two arms."""
+    settings = {key: value for key, value in flat_items(record["config"]) if value != {}}
+    for key, value in settings.items():
+        if isinstance(value, str) and key != "task.system_prompt" and Path(value).is_absolute():
+            settings[key] = Path(value).name
+    hashes = {f"hash of {name}": str(value)[:12] for name, value in record.get("hashes", {}).items()}
+    revision = str(record.get("model_revision"))[:12]
+    return (
+        settings
+        | hashes
+        | {"model revision": revision, "rewards trained on": list(record.get("rewards", ()))}
+    )
+
+
 @dataclass
 class StudyPlan:
     folder: Path
@@ -69,7 +84,7 @@ class StudyPlan:
 
     def differences(self, dataset: str) -> dict[str, dict[str, Any]]:
         """Each key on which the arms do not agree, with its value in each."""
-        flat = {arm: dict(flat_items(record["config"])) for arm, record in self.records[dataset].items()}
+        flat = {arm: _settings(record) for arm, record in self.records[dataset].items()}
         keys = dict.fromkeys(key for values in flat.values() for key in values)
         by_key = {key: {arm: values.get(key) for arm, values in flat.items()} for key in keys}
         return {key: values for key, values in by_key.items() if len(set(map(repr, values.values()))) > 1}

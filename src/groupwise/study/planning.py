@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from groupwise.errors import UsageError
 from groupwise.objective.objective import Objective
 from groupwise.runs.changes import describe_changes, find_changes, serious
 from groupwise.runs.files import next_numbered, to_json
-from groupwise.study.plan import PLAN, StudyPlan
+from groupwise.study.plan import PLAN, Cell, StudyPlan
 from groupwise.training.inputs import Inputs
 from groupwise.training.request import Request
 
@@ -22,7 +22,18 @@ log = logging.getLogger(__name__)
 
 Records = dict[str, dict[str, dict[str, Any]]]
 
-_FIXED = ("kind", "config", "max_steps", "model_revision", "rewards", "surrogate", "hashes", "problems")
+_FIXED_IN_A_STUDY = {"train.steps", "train.epochs", "rollout.timeout"}
+_FIXED = (
+    "kind",
+    "config",
+    "max_steps",
+    "model_revision",
+    "rewards",
+    "metric",
+    "surrogate",
+    "hashes",
+    "problems",
+)
 
 
 def _record(config: Config, baseline: Config) -> dict[str, Any]:
@@ -60,53 +71,77 @@ def check_arms(study: StudyFile) -> Records:
 
 
 def departures(planned: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """The ways in which a record is not what was planned. Unlike a single run, a study's length is fixed."""
+    """The ways in which a record is not what was planned. More is fixed than for a single run."""
     if "hashes" not in planned or "hashes" not in now:
         return (
             [] if planned.keys() == now.keys() else ["  model.name: it can be loaded only before or only now"]
         )
     changes = {name: change for name, change in find_changes(planned, now).items() if name != "seed"}
-    return describe_changes(changes, [*serious(changes), *({"train.steps", "train.epochs"} & changes.keys())])
+    return describe_changes(changes, [*serious(changes), *(_FIXED_IN_A_STUDY & changes.keys())])
 
 
-def _has_only_failed(plan: StudyPlan, dataset: str, arm: str) -> bool:
-    statuses = {plan.status(cell) for cell in plan.cells if (cell.dataset, cell.arm) == (dataset, arm)}
-    return "failed" in statuses and statuses <= {"failed", "waiting"}
+def _statuses(plan: StudyPlan, cells: Iterable[Cell]) -> set[str]:
+    return set(map(plan.status, cells))
 
 
-def _set_aside(plan: StudyPlan, dataset: str, arm: str) -> None:
-    for cell in (cell for cell in plan.cells if (cell.dataset, cell.arm) == (dataset, arm)):
+def _set_aside(plan: StudyPlan, cells: Iterable[Cell]) -> None:
+    for cell in cells:
         plan.failures.pop(cell.name, None)
         if plan.run_folder(cell).exists():
             (plan.folder / "failed").mkdir(exist_ok=True)
             plan.run_folder(cell).replace(next_numbered(plan.folder / "failed", cell.name, ""))
 
 
-def fit_plan(study: StudyFile, records: Records) -> StudyPlan:
-    """Only an arm that has done nothing but fail may be mended or dropped, so that none is picked."""
-    is_new = not (study.out / PLAN).exists()
-    threads = max(1, torch.get_num_threads() // len(study.workers))
-    plan = StudyPlan(study.out.absolute(), threads) if is_new else StudyPlan.read(study.out.absolute())
+def _mended(plan: StudyPlan, records: Records) -> list[Cell]:
+    """The runs of arms that have only failed, and have changed since. Any other change is refused."""
     mended = []
-    for dataset, arms in plan.records.items():
-        now = records.get(dataset, arms)
-        if next(iter(now)) != next(iter(arms)):
-            raise UsageError(
-                f'The baseline of {study.out} is "{next(iter(arms))}", which must stay the first arm.'
-            )
-        for arm, planned in arms.items():
-            lines = departures(planned, now.get(arm, planned))
-            if (lines or arm not in now) and _has_only_failed(plan, dataset, arm):
-                mended.append((dataset, arm))
-            elif lines:
-                head = f'The plan of {study.out} is fixed, but this has changed for "{arm}" on "{dataset}":'
-                raise UsageError(
-                    "\n".join([head, *lines, "Undo that, add it as a new arm, or choose another out."])
+    for dataset in plan.records.keys() & records.keys():
+        arms, baseline = plan.records[dataset], next(iter(plan.records[dataset]))
+        if next(iter(records[dataset])) != baseline:
+            raise UsageError(f'The baseline of {plan.folder} is "{baseline}", which must stay the first arm.')
+        for arm in (arm for arm in arms if arm in records[dataset]):
+            cells = [Cell(dataset, arm, seed) for seed in plan.seeds]
+            lines = departures(arms[arm], records[dataset][arm])
+            if lines and _statuses(plan, cells) - {"waiting"} != {"failed"}:
+                head = f'The plan of {plan.folder} is fixed, but this has changed for "{arm}" on "{dataset}":'
+                mend = (
+                    "Undo that, or choose another out. A new arm can be added, with its code in a new file."
                 )
-    for dataset, arm in mended:
-        _set_aside(plan, dataset, arm)
-        if arm not in records[dataset]:
-            del plan.records[dataset][arm]
+                raise UsageError("\n".join([head, *lines, mend]))
+            mended += cells if lines else []
+    return mended
+
+
+def _drop_unlisted(plan: StudyPlan, records: Records, seeds: Sequence[int]) -> None:
+    """What the file no longer lists goes, unless it has results: those must not be picked from."""
+
+    def goes(name: str, cells: list[Cell]) -> bool:
+        if _statuses(plan, cells) <= {"failed", "waiting"}:
+            _set_aside(plan, cells)
+            return True
+        log.warning("%s is no longer listed, but it has results, so it stays in the study.", name)
+        return False
+
+    for dataset, arms in list(plan.records.items()):
+        if dataset not in records and goes(
+            f'"{dataset}"', [cell for cell in plan.cells if cell.dataset == dataset]
+        ):
+            del plan.records[dataset]
+        for arm in [arm for arm in arms if arm not in records.get(dataset, arms)]:
+            if goes(f'"{arm}"', [Cell(dataset, arm, seed) for seed in plan.seeds]):
+                del arms[arm]
+    for seed in [seed for seed in plan.seeds if seed not in seeds]:
+        if goes(f"The seed {seed}", [cell for cell in plan.cells if cell.seed == seed]):
+            plan.seeds.remove(seed)
+
+
+def fit_plan(study: StudyFile, records: Records) -> StudyPlan:
+    folder, threads = study.out.absolute(), max(1, torch.get_num_threads() // len(study.workers))
+    plan = StudyPlan.read(folder) if (folder / PLAN).exists() else StudyPlan(folder, threads)
+    if len(plan.records) == 1 and not study.names_datasets:  # a renamed file is no new data set
+        records = dict(zip(plan.records, records.values(), strict=True))
+    _set_aside(plan, _mended(plan, records))
+    _drop_unlisted(plan, records, study.seeds)
     for dataset, arms in records.items():
         plan.records.setdefault(dataset, {}).update(arms)
     plan.seeds = list(dict.fromkeys([*plan.seeds, *study.seeds]))

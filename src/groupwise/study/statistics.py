@@ -41,7 +41,10 @@ class Effect:
         residuals = differences - by_seed[:, None] - by_problem + mean
         residual_square = np.square(residuals).sum() / ((seeds - 1) * (problems - 1))
         of_problems = max(0.0, seeds * by_problem.var(ddof=1) - residual_square) / (seeds * problems)
-        return cls(float(mean), seeds, float(by_seed.var(ddof=1)), float(of_problems))
+        # Seeds cannot truly vary less than the noise in their means. With scores of 0 and 1, two often
+        # tie by chance, which would give an interval of no width.
+        a_seed = max(by_seed.var(ddof=1), residual_square / problems)
+        return cls(float(mean), seeds, float(a_seed), float(of_problems))
 
     def _half_width(self, seeds: int, comparisons: int) -> float:
         quantile = float(stats.t.ppf(1 - 0.025 / comparisons, seeds - 1))

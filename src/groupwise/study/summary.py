@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ def _verdict(differences: np.ndarray, comparisons: int) -> dict[str, Any]:
     elif needed := effect.seeds_needed(comparisons):
         why = f"about {needed} seeds would tell a difference of this size"
     else:
-        why = "no number of seeds would tell so small a difference; hold out more problems"
+        why = "the difference is too small to tell on so few problems, if there is one"
     return {"seed_and_problem_95": interval, "verdict": verdict, "why": why, "seeds_needed": needed}
 
 
@@ -102,6 +103,34 @@ def _own_gate(record: Mapping[str, Any], figures: Mapping[str, Any]) -> float | 
     return gated if weight is None or record["surrogate"] in _HARD_GATES else max(gated, abs(1 - weight))
 
 
+def _measure(record: Mapping[str, Any]) -> Any:
+    """What decides a held-out score, beside the model and the problems."""
+    settings, metric = record["config"]["eval"], record.get("metric")
+    table = {
+        key: value for key, value in record["config"]["rewards"].get(metric, {}).items() if key != "weight"
+    }
+    function = Path(table.pop("function", None) or str(metric)).name
+    return (
+        function,
+        table,
+        record.get("hashes", {}).get(f"rewards.{metric}"),
+        settings["temperature"],
+        settings["samples"],
+    )
+
+
+def _compared(plan: StudyPlan, results: Results, dataset: str, arm: str) -> dict[str, Any] | None:
+    records = plan.records[dataset]
+    baseline = next(iter(records))
+    paired = _paired(of_arm(results, dataset, arm), of_arm(results, dataset, baseline), plan.comparisons)
+    if paired and _measure(records[arm]) != _measure(records[baseline]):
+        why = "it is scored in another way; give all arms one eval.metric, as a reward of weight 0 if need be"
+        paired |= {"verdict": "cannot tell", "why": why, "seeds_needed": None}
+    if paired and len(paired["seeds"]) < len(plan.seeds):
+        paired["why"] += f" (on {len(paired['seeds'])} of {len(plan.seeds)} seeds)"
+    return paired
+
+
 def _warnings(plan: StudyPlan, dataset: str, entry: Mapping[str, Any]) -> Iterator[str]:
     records, algorithms, baseline = plan.records[dataset], entry["algorithms"], entry["baseline"]
     gates = {arm: _own_gate(record, algorithms[arm]) for arm, record in records.items()}
@@ -118,6 +147,10 @@ def _warnings(plan: StudyPlan, dataset: str, entry: Mapping[str, Any]) -> Iterat
                 f'The gate of "{arm}" on "{dataset}" hardly ever fired ({gate:.3%} of tokens), so {effect}. '
                 "Raise train.updates_per_batch or train.learning_rate."
             )
+        if dropped := records[baseline]["rewards"].keys() - record.get(
+            "rewards", records[baseline]["rewards"]
+        ):
+            yield f'"{arm}" does not train on {", ".join(sorted(dropped))}, as the baseline does.'
         paired = entry[f"paired_vs_{baseline}"].get(arm)
         if paired and (lost := record["problems"]["held_out"] - paired["problems"]):
             yield f'{lost} problems were censored in some run, and are left out for "{arm}" on "{dataset}".'
@@ -132,20 +165,25 @@ def _dataset(plan: StudyPlan, results: Results, dataset: str) -> dict[str, Any]:
     records = plan.records[dataset]
     baseline, *others = records
     runs = {arm: of_arm(results, dataset, arm) for arm in records}
-    paired = {arm: _paired(runs[arm], runs[baseline], plan.comparisons) for arm in others}
+    paired = {arm: _compared(plan, results, dataset, arm) for arm in others}
     entry = {
         "optimizer_updates": records[baseline]["max_steps"],
         "held_out_problems": records[baseline]["problems"]["held_out"],
         "baseline": baseline,
         "differences": plan.differences(dataset),
         "algorithms": {
-            arm: {"status": _arm_status(plan, dataset, arm)}
+            arm: {"status": _arm_status(plan, dataset, arm), "optimizer_updates": record.get("max_steps")}
             | arm_figures(runs[arm], record["config"]["train"]["max_grad_norm"])
             for arm, record in records.items()
         },
         f"paired_vs_{baseline}": {arm: figures for arm, figures in paired.items() if figures},
         "same_checkpoint_baselines": _baselines(
-            {cell: result for cell, result in results.items() if cell.dataset == dataset}
+            {
+                cell: result
+                for cell, result in results.items()
+                if cell.dataset == dataset
+                and result.record["model_revision"] == records[baseline]["model_revision"]
+            }
         ),
     }
     return entry | {"warnings": list(_warnings(plan, dataset, entry))}

@@ -44,7 +44,7 @@ def verdicts(entry: Mapping[str, Any]) -> Table:
             if paired
             else "baseline"
             if arm == baseline
-            else "no result"
+            else "no seed is complete for both it and the baseline"
         )
         rows.append(
             [

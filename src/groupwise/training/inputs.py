@@ -191,6 +191,7 @@ class Inputs:
             "model_revision": self.source.revision,
             "lineage": list(self.lineage.runs),
             "rewards": {reward.name: reward.weight for reward in self.rewards.training},
+            "metric": self.rewards.metric,
             "surrogate": self.objective.chosen,
             "hashes": self._hashes,
             "problems": {

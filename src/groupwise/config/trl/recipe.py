@@ -14,6 +14,8 @@ from typing import Any
 from groupwise.config.loading import read_tables
 from groupwise.errors import UsageError
 
+Tables = dict[str, Any]
+
 _DEFAULTS: dict[str, Any] = {
     "learning_rate": 1e-6,
     "lr_scheduler_type": "linear",

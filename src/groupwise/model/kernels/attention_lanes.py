@@ -1,0 +1,57 @@
+"""How both passes of attention lay queries out in vector lanes, and which keys a lane sees."""
+
+from groupwise.model.kernels.blocks import clear, copy, transpose
+from groupwise.model.kernels.functions import tanh
+from groupwise.model.kernels.jit import routine
+from groupwise.model.kernels.simd import LANES, Pointer, Vector, floats_at, if_less
+from groupwise.model.kernels.tiles import PANEL
+from groupwise.model.tree import Indices
+
+Heads = tuple[int, int, int, int]  # address, token stride, head stride, width
+Shape = tuple[int, int, int]  # key heads, query heads for each, window
+Scaling = tuple[float, float]  # factor, soft cap or 0
+
+KEY_TILE = 64
+NO_WINDOW = 1 << 24
+LOWEST = -1e30
+
+
+@routine
+def head_row(heads: Heads, token: int, head: int) -> Pointer:
+    return floats_at(heads[0]) + (token * heads[1] + head * heads[2])
+
+
+@routine
+def lane_row(heads: Heads, first_token: int, key_head: int, group: int, lane: int) -> Pointer:
+    """Lanes count through a span's tokens, and within a token through the heads that share a key head."""
+    return head_row(heads, first_token + lane // group, key_head * group + lane % group)
+
+
+@routine
+def gather_keys(heads: Heads, head: int, paths: Indices, first: int, count: int, target: Pointer) -> None:
+    for index in range(count):
+        copy(head_row(heads, paths[first + index], head), target + index * heads[3], heads[3], False)
+
+
+@routine
+def gather_lanes(
+    heads: Heads, token: int, head: int, group: int, first: int, count: int, rows: Pointer, columns: Pointer
+) -> None:
+    """Copy the lanes' rows to `rows`, and their transpose to the panel `columns`."""
+    width = heads[3]
+    for lane in range(count):
+        copy(lane_row(heads, token, head, group, first + lane), rows + lane * width, width, False)
+    if count % LANES:
+        clear(columns, width * PANEL)
+    transpose(rows, width, columns, PANEL, count, width, False)
+
+
+@routine
+def capped_scores(products: Vector, scaling: Scaling) -> Vector:
+    factor, cap = scaling
+    return tanh(products * (factor / cap)) * cap if cap > 0 else products * factor
+
+
+@routine
+def if_visible(key: int, positions: Vector, window: int, then: Vector, otherwise: float) -> Vector:
+    return if_less(positions, key, otherwise, if_less(positions, key + window, then, otherwise))
