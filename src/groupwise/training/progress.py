@@ -19,7 +19,7 @@ from groupwise.terminal import excerpt, figure
 log = logging.getLogger(__name__)
 
 _SAMPLE_SECONDS = 30
-_TIMED_STEPS = 10
+_TIMED_STEPS = 50
 
 
 def _accuracy(summary: Mapping[str, Any]) -> str:

@@ -97,6 +97,8 @@ class Comparison:
         gold, answer = (without_thousands_marks(_MEMBERSHIP.sub("", text)) for text in (gold, answer))
         if _squeezed(gold) == _squeezed(answer):
             return True
+        if _SIMPLE_NUMBER.fullmatch(gold) and _SIMPLE_NUMBER.fullmatch(answer):  # most answers, so made quick
+            return Fraction(gold) == Fraction(answer)
         is_one = len(split(gold, ",")) == 1
         if (
             is_one

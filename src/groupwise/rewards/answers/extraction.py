@@ -29,6 +29,7 @@ _LINE = re.compile(
 _SPOKEN = re.compile(
     r"\banswer(?: is\b:?|:)|^[#* ]{0,8}(?:final )?answer[* ]{0,4}$", re.IGNORECASE | re.MULTILINE
 )
+_CUE = re.compile(r"(?i:answer)|####|A\**:")  # in every match of those two, and much quicker to look for
 _HEADING = re.compile(r"[*\s]*(?:[^\W\d]{2}|\d+[.)]\s+\**[^\W\d]{2})")
 _CONTENT = re.compile(
     r"[*_ \t]{0,40}(?:\s{1,40}(?:[->*] |```\w*\n)?)?[*_]{0,4}"
@@ -113,8 +114,8 @@ def _tags(text: str) -> Iterator[_Mark]:
         yield _Mark("tag", opening.start(), len(text), None)
 
 
-def _lines(text: str, pattern: re.Pattern[str]) -> Iterator[_Mark]:
-    for marker in list(pattern.finditer(text))[-20:]:
+def _lines(text: str, pattern: re.Pattern[str], start: int) -> Iterator[_Mark]:
+    for marker in list(pattern.finditer(text, start))[-20:]:
         if content := _CONTENT.match(text, marker.end()):
             is_heading = marker.lastgroup == "hashes" and _HEADING.match(content[1])
             yield _Mark("heading" if is_heading else "line", marker.start(), content.end(), content[1])
@@ -125,7 +126,8 @@ def _has_words(text: str) -> bool:
 
 
 def _all_marks(text: str) -> list[_Mark]:
-    lines, spoken = list(_lines(text, _LINE)), list(_lines(text, _SPOKEN))
+    start = text.rfind("\n", 0, cue.start()) + 1 if (cue := _CUE.search(text)) else len(text)
+    lines, spoken = list(_lines(text, _LINE, start)), list(_lines(text, _SPOKEN, start))
     marks = [*_boxes(text), *_tags(text)]
     # Beside a box, a line of prose without a number is a remark.
     marks += [
@@ -191,7 +193,8 @@ def final_answers(reply: str, in_reasoning: bool = False, whole_equations: bool 
     visible = outside_reasoning(without_special_tokens(reply), in_reasoning)
     if visible is None:
         raise NoAnswerError("the reasoning is never closed")
-    text = CONFIDENCE.sub("\n", visible[-_SEARCHED:]).strip()
+    text = visible[-_SEARCHED:]
+    text = (CONFIDENCE.sub("\n", text) if "confidence" in text.lower() else text).strip()
     marks = _marks(text, whole_equations)
     if not marks:
         if "\n" in text or _PROSE.search(text) or not any(map(str.isalnum, text)):
