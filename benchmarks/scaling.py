@@ -9,11 +9,11 @@ from against_trl import measure
 SHAPES = [("prompts", 8, 32), ("prompts", 80, 32), ("length", 1, 410), ("length", 1, 4096)]
 
 
-def save_small_model(folder):
+def save_small_model(folder, **changes):
     """Random weights, so that replies run to their limit."""
     config = transformers.AutoConfig.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     config.update({"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4})
-    config.update({"num_attention_heads": 3, "num_key_value_heads": 1})
+    config.update({"num_attention_heads": 3, "num_key_value_heads": 1} | changes)
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(folder)

@@ -1,6 +1,7 @@
 import inspect
 import json
 import logging
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from groupwise import cli
 from groupwise.config.loading import load_config
 from tests import tiny, toy
+from tests.server import serving
 
 
 @pytest.fixture(scope="session")
@@ -77,3 +79,10 @@ def project(tmp_path, model_folder):
         'rewards.r = "r.py:vowels"\nrollout = { prompts = 2, group_size = 4, max_tokens = 8 }\n'
         "train = { steps = 2, learning_rate = 1e-3 }\n"
     )
+
+
+@pytest.fixture
+def serve():
+    """Starts scripted servers for one test."""
+    with ExitStack() as stack:
+        yield lambda script: stack.enter_context(serving(script))

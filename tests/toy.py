@@ -36,3 +36,28 @@ def wait_for(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+async def talk(problem, rollout, turns=3):
+    """An episode function that gives its own score."""
+    messages, said = [{"role": "user", "content": problem["prompt"]}], ""
+    for turn in range(turns):
+        reply = await rollout.chat(messages)
+        messages += [reply.message, {"role": "user", "content": f"more {turn}"}]
+        said += reply.content
+    return sum(letter in "aeiou" for letter in said) / 8
+
+
+def play(config, episode=talk, rewards=(), **options):
+    return train(config, rewards, episode=episode, **options)
+
+
+def turn_pairs(turns):
+    """Each stored turn's whole context and its reply."""
+    pairs = []
+    for turn in turns:
+        context, reply = ([], []) if turn["parent"] is None else pairs[turn["parent"]]
+        pairs.append(
+            ((context + reply)[: turn["parent_tokens"]] + turn["prompt_ids"], turn["completion_ids"])
+        )
+    return pairs

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from groupwise.config.schema import Config
-    from groupwise.errors import Censored, RunError, UsageError
+    from groupwise.errors import Censored, RunError, Truncated, UsageError
     from groupwise.rewards import (
         confidence_reward,
         countdown_reward,
@@ -21,6 +21,7 @@ __all__ = [
     "Config",
     "Run",
     "RunError",
+    "Truncated",
     "UsageError",
     "confidence_reward",
     "countdown_reward",
@@ -37,6 +38,7 @@ _HOMES = {
     "Config": "config.schema",
     "Run": "runs.run",
     "RunError": "errors",
+    "Truncated": "errors",
     "UsageError": "errors",
     "confidence_reward": "rewards",
     "countdown_reward": "rewards",

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
 Message: TypeAlias = dict[str, Any]
@@ -15,6 +16,18 @@ class Problem:
     prompt: str | Sequence[Message]
     columns: Mapping[str, Any]
     place: str = field(default="", compare=False)  # in the user's data, for messages
+
+
+@dataclass(frozen=True, slots=True)
+class ChatReply:
+    """What `rollout.chat` and `rollout.ask` return."""
+
+    content: str  # without the reasoning and the tool calls
+    message: Message  # all of it, to append to the conversation
+    tool_calls: Sequence[dict[str, Any]] = ()
+    reasoning: str = ""
+    truncated: bool = False
+    tool_error: str | None = None  # why a call that the policy began is not among `tool_calls`
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +67,13 @@ class Episode:
     advantage: float | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)  # from reward functions' `log_extra`
     in_reasoning: bool = False  # whether the prompt had opened the reasoning that the last reply starts in
+    returned: tuple[str, ...] = ()  # the rewards that the episode function gave itself
+    folder: Path | None = None  # of the files that are kept with it
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether a limit on turns or context ended the episode function before it could return."""
+        return self.outcome == "truncated" and self.details is not None
 
     @property
     def censored(self) -> bool:

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from groupwise.secrets import redacted
+
 
 class UsageError(ValueError):
     """The user's input is wrong. The message names the place and the mend, and needs no traceback."""
@@ -10,6 +12,17 @@ class UsageError(ValueError):
 
 class RunError(RuntimeError):
     """The work failed. If users' code is the cause, its exception is `__cause__`."""
+
+
+class BudgetError(RunError):
+    """A budget is used up. The run stops, and can be resumed under a larger one."""
+
+
+class Truncated(BaseException):
+    """`rollout.chat` raises it when the episode has no turn or no context left.
+
+    It is the policy's own doing, so it passes an `except Exception` that is meant for failures.
+    """
 
 
 class Censored(Exception):
@@ -20,7 +33,7 @@ class Censored(Exception):
 
 
 def first_line(error: BaseException, limit: int = 300) -> str:
-    lines = str(error).strip().splitlines()
+    lines = redacted(str(error)).strip().splitlines()
     return lines[0][:limit] if lines else type(error).__name__
 
 

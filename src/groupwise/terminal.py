@@ -3,13 +3,15 @@
 import re
 from collections.abc import Sequence
 
+from groupwise.secrets import redacted
+
 # Control characters, marks that reverse the writing direction, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """The text with anything that a terminal would act on spelled out."""
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """The text with anything that a terminal would act on spelled out, and without API keys."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), redacted(text))
 
 
 def excerpt(text: str, width: int) -> str:

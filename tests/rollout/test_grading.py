@@ -12,15 +12,16 @@ from groupwise.episodes import Group
 from groupwise.rewards.reward import Reward, TrainerState
 from groupwise.rollout.calls import Caller, Inbox
 from groupwise.rollout.grading import Grading
+from groupwise.rollout.watchdog import Watchdog
 from tests import tiny
 
 
 def grade(*functions, size=3, weights=(1, 1), timeout=None, on_error="stop"):
-    caller = Caller(timeout, Inbox())
+    caller = Caller(Inbox(), Watchdog(60))
     rewards = [Reward(f"r{index}", function, weights[index]) for index, function in enumerate(functions)]
     group = Group(0, tuple(tiny.episode(sample=sample) for sample in range(size)))
     try:
-        return Grading(caller, TrainerState(3, 9), on_error == "stop").grade(group, rewards)
+        return Grading(caller, TrainerState(3, 9), on_error == "stop", timeout).grade(group, rewards)
     finally:
         caller.close()
 

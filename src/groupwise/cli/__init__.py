@@ -56,9 +56,13 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     status = run(sys.argv[1:])
+    from groupwise.threads import user_code_ends
+
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
         except OSError:  # or Python would try again at exit, and change the status
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    if not user_code_ends(1):  # Python would wait for any thread or executor that abandoned code has started
+        os._exit(status)
     sys.exit(status)

@@ -34,10 +34,16 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
     step, steps = report["step_seconds"], report["steps"]
     yield f"Estimated time: {step:.1f} s a step, {whole} for {steps} steps and the evaluations, if none ties"
     yield f"Estimated memory: {memory['bytes'] / 1e9:.1f} GB, with {memory['free_bytes'] / 1e9:.1f} GB free\n"
+    if report["spent_usd"]:
+        yield f"Estimated cost: ${report['run_usd']:,.2f}. This check spent ${report['spent_usd']:,.4f}\n"
+    yield "Canaries:"
+    for canary in report["canaries"]:
+        yield f"  {canary['fault']}, in {canary['where']}: {excerpt(canary['result'], 200)}"
+    yield ""
     yield from [f"Warning: {warning}" for warning in report["warnings"]] or ["No problem was found."]
 
 
-def check(config: Path, /, *overrides: str, run: Path | None = None, json: Flag = False) -> None:
+def check(config: Path, /, *overrides: str, run: Path | None = None, json: Flag = False) -> int:
     """Find problems before a long run, by trying its config on a small sample.
 
     Example: groupwise check examples/gsm8k.toml task.data=train.jsonl
@@ -51,20 +57,23 @@ def check(config: Path, /, *overrides: str, run: Path | None = None, json: Flag 
     from groupwise.config.loading import load_config
     from groupwise.messages import Messages
     from groupwise.runs.files import next_numbered, write_json
+    from groupwise.runs.folder import side_folder
     from groupwise.runs.run import Run
     from groupwise.training.request import Request
 
     folder = run and Run(run).folder
-    with Messages().showing() as messages:
+    with Messages().showing() as messages, side_folder(folder, "checks", "files") as files:
         request = Request.read("train", load_config(config, overrides))
 
         from groupwise.training import check as checking
         from groupwise.training.inputs import Inputs
 
-        report = checking.check(Inputs.check(request)) | {"warnings": messages.warnings}
+        found = checking.check(Inputs.check(request), files)
+    report = found | {"warnings": messages.warnings}
     if folder:
         write_json(next_numbered(folder / "checks", "check"), report)
     if json:
         show_json(report)
     else:
         print(printable("\n".join(_lines(report))))
+    return int(any(canary["censored"] is False for canary in found["canaries"]))

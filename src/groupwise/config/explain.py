@@ -38,9 +38,11 @@ def _unknown_key(key: str, known: list[str]) -> str:
 
 def explain(error: ValidationError, schema: type[BaseModel], prefix: str = "") -> dict[str, str]:
     """What is wrong, by dotted key."""
-    known, faults = list(dotted_keys(schema, prefix)), dict[str, str]()
+    faults: dict[str, str] = {}
     for fault in error.errors():
         key = (prefix + ".".join(part for part in fault["loc"] if isinstance(part, str))).rstrip(".")
+        name = [*key.split("."), "NAME"][1] if key.startswith("outside.") else "NAME"
+        known = [other.replace("outside.NAME", f"outside.{name}") for other in dotted_keys(schema, prefix)]
         if fault["type"] == "extra_forbidden":
             faults[key] = _unknown_key(key, known)
             continue

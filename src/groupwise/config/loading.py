@@ -72,6 +72,10 @@ def _anchor_path(value: str, folder: Path) -> str:
     return os.path.normpath(path.absolute()) if value and is_path else value
 
 
+def is_rubric_file(value: Any) -> bool:
+    return isinstance(value, str) and value.endswith((".md", ".txt")) and "\n" not in value
+
+
 def anchor(tables: dict[str, Any], folder: Path) -> None:
     """Make the input paths absolute."""
     for table, key in _PATH_KEYS:
@@ -80,7 +84,10 @@ def anchor(tables: dict[str, Any], folder: Path) -> None:
     rewards, objective = tables.get("rewards"), tables.get("objective")
     code = [(reward, "function") for reward in rewards.values()] if isinstance(rewards, dict) else []
     code += [(objective.get("surrogate"), "name")] if isinstance(objective, dict) else []
-    for entry, key in code:
+    for entry, _ in code:
+        if isinstance(entry, dict) and is_rubric_file(entry.get("rubric")):
+            entry["rubric"] = os.path.normpath((folder / Path(entry["rubric"]).expanduser()).absolute())
+    for entry, key in [*code, (tables.get("task"), "episode")]:
         if isinstance(entry, dict) and isinstance(entry.get(key), str) and is_reference(entry[key]):
             home, _, name = entry[key].rpartition(":")
             if home.endswith(".py"):

@@ -1,6 +1,8 @@
 """Every config key, with its default and its limits. docs/config.md explains them."""
 
+import re
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     BaseModel,
@@ -77,6 +79,7 @@ class TaskConfig(Table):
     name: Text | None = None
     data: Text | None = None
     eval_data: Text | None = None
+    episode: Text | None = None
     subset: Text | None = None
     split: Text | None = None
     eval_split: Text | None = None
@@ -103,11 +106,13 @@ class RolloutConfig(Table):
     prompts: PositiveInt = 8
     group_size: int = 8
     max_tokens: PositiveInt = 1024
+    max_turns: PositiveInt | None = None
     max_context: PositiveInt | None = None
     temperature: float = 1.0
     stop: Texts = ()
     max_lag: NonNegativeInt = 0
     timeout: PositiveFloat | None = None
+    watchdog_seconds: PositiveFloat = 60.0
     concurrency: PositiveInt | None = None
     on_error: Literal["stop", "censor"] = "stop"
     max_censored: Share = 0.5
@@ -140,12 +145,51 @@ class RolloutConfig(Table):
             raise ValueError("must be above 0: with greedy sampling a group's episodes are all the same")
         return temperature
 
-    @field_validator("max_lag")
+
+class Prices(Table):
+    """In US dollars for a million tokens."""
+
+    input: NonNegativeFloat
+    output: NonNegativeFloat
+    cached_input: NonNegativeFloat | None = None
+
+
+class OutsideConfig(Table):
+    base_url: Text | None = None
+    model: Text | None = None
+    api_key_env: Text | None = None
+    max_tokens: PositiveInt | None = None
+    options: dict[str, Any] = Field(default_factory=dict)
+    prices: Prices | None = None
+    budget_usd: NonNegativeFloat | None = None
+    timeout_seconds: PositiveFloat = 600.0
+    retries: NonNegativeInt = 4
+    concurrency: PositiveInt = 32
+
+    @field_validator("base_url")
     @classmethod
-    def _synchronous(cls, lag: int) -> int:
-        if lag:
-            raise ValueError("must be 0: this version samples each batch with the newest weights")
-        return lag
+    def _plain_address(cls, address: str | None) -> str | None:
+        parts = urlsplit(address or "http://host")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError('should look like "http://localhost:8080/v1"')
+        if "@" in parts.netloc or parts.query or parts.fragment:
+            raise ValueError(
+                "is saved with the run, so it may hold no password and no query. Use api_key_env"
+            )
+        return address
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _variable(cls, name: str | None) -> str | None:
+        if name and not re.fullmatch(r"[A-Z_][A-Z0-9_]*|[A-Za-z_]\w{0,23}", name):
+            raise ValueError("should be the name of an environment variable, and never the key itself")
+        return name
+
+    @field_validator("prices", mode="before")
+    @classmethod
+    def _pair(cls, prices: Any) -> Any:
+        is_pair = isinstance(prices, list | tuple) and len(prices) == 2
+        return {"input": prices[0], "output": prices[1]} if is_pair else prices
 
 
 class SurrogateConfig(OpenTable):
@@ -221,6 +265,7 @@ class Config(Table):
     objective: ObjectiveConfig = ObjectiveConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
+    outside: dict[str, OutsideConfig] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod

@@ -46,6 +46,14 @@ class Decoder(Protocol):
     def decode(self, contexts: Sequence[Any], tokens: Sequence[int]) -> tuple[list[Any], Tensor]:
         """Extend each context by its token. One named twice forks, and one left out is freed."""
 
+    def clear(self) -> None:
+        """Free all contexts, as a `decode` of none would."""
+
+    def keep(self, context: Any) -> Any | None:
+        """A handle with `tokens`, which later prompts share until it is dropped. None if they cannot."""
+
+    def drop(self, kept: Any) -> None: ...
+
     def room_for(self, prompt_tokens: int, reply_tokens: int, replies: int) -> int:
         """The cached tokens that so many replies to one prompt can come to."""
 

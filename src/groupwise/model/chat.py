@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -13,8 +14,10 @@ import jinja2
 from groupwise.config.schema import ModelConfig, TaskConfig
 from groupwise.episodes import Message, Problem, Turn
 from groupwise.errors import UsageError, first_line
-from groupwise.model.tree import as_indices, common_prefix
+from groupwise.model.tools import ToolFormat, Tools
+from groupwise.model.tree import as_indices, common_prefix, common_start
 from groupwise.rewards.answers.reasoning import opens_reasoning
+from groupwise.secrets import redacted
 
 log = logging.getLogger(__name__)
 
@@ -50,11 +53,20 @@ class Chat:
             tokenizer.chat_template = _template_text(model.chat_template)
         self._wraps_strings = bool(tokenizer.chat_template) if task.chat is None else task.chat
         bos = tokenizer.bos_token_id
-        self._bos = [bos] if bos is not None and tokenizer.encode("a")[:1] == [bos] else []
-        if model.thinking is not None and (
-            not tokenizer.chat_template or self._render([_QUESTION], True) == self._render([_QUESTION], False)
-        ):
+        self._bos = (bos,) if bos is not None and tokenizer.encode("a")[:1] == [bos] else ()
+        self.tools = ToolFormat(tokenizer, self._render_open, self._written_reply)
+        self.thinking = self._mode()
+
+    def _mode(self) -> bool | None:
+        """The thinking mode that is in force, also if it is only the template's default."""
+        texts: dict[bool | None, str] = {}
+        with suppress(UsageError):
+            texts = {mode: self._render([_QUESTION], mode) for mode in (None, True, False)}
+        if texts.get(True) != texts.get(False):
+            return texts[None] == texts[True] if self._thinking is None else self._thinking
+        if self._thinking is not None:
             log.warning("model.thinking has no effect: this model's chat template has no thinking switch.")
+        return self._thinking
 
     def _render(
         self, messages: Sequence[Message], thinking: bool | None, open_reply: bool = True, tools: Any = None
@@ -74,28 +86,48 @@ class Chat:
             raise UsageError(f"The chat template refused a prompt: {first_line(error)}") from error
         return text
 
+    def _render_open(self, messages: Sequence[Message], tools: Any) -> str:
+        return self._render(messages, self._thinking, True, tools)
+
+    def _written_reply(self, messages: Sequence[Message], tools: Any) -> str:
+        """The last message, from after its reasoning up to its stop token."""
+        context, whole = (
+            self._render_open(messages[:-1], tools),
+            self._render(messages, self._thinking, False, tools),
+        )
+        start = common_start(context, whole)
+        if (mark := whole.rfind("<", 0, start)) > whole.rfind(">", 0, start):  # they part inside a tag
+            start = mark
+        return self.stop_marks.split(whole[start:].rpartition("</think>")[2])[0]
+
     def messages(self, problem: Problem) -> list[Message]:
         """The prompt as a chat, with the system prompt unless it brings its own."""
         prompt = problem.prompt
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        if self._system_prompt and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self._system_prompt})
-        return messages
+        return self.with_system([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+
+    def with_system(self, messages: Sequence[Message]) -> list[Message]:
+        is_missing = self._system_prompt and messages[0]["role"] != "system"
+        return (
+            [{"role": "system", "content": self._system_prompt}, *messages] if is_missing else list(messages)
+        )
 
     def _is_plain(self, problem: Problem) -> bool:
         return self._is_raw or (isinstance(problem.prompt, str) and not self._wraps_strings)
 
-    def _context(self, problem: Problem, messages: Sequence[Message]) -> str:
-        """The text that the next reply follows."""
-        if self._is_plain(problem):
+    def _text(self, messages: Sequence[Message], tools: Tools | None, is_plain: bool) -> str:
+        messages, tools = self.tools.prepare(messages, tools)
+        if is_plain or self._is_raw:
             return "\n\n".join(message["content"] for message in messages)
-        return self._render(messages, self._thinking, tools=_tools(problem))
+        return self._render_open(messages, tools)
+
+    def context_text(self, messages: Sequence[Message], tools: Tools | None, is_plain: bool = False) -> str:
+        """The text that the next reply follows. A last message of the assistant is its start."""
+        if messages[-1]["role"] == "assistant":
+            return self._text(messages[:-1], tools, is_plain) + str(messages[-1]["content"])
+        return self._text(messages, tools, is_plain)
 
     def prompt_text(self, problem: Problem) -> str:
-        messages = self.messages(problem)
-        if messages[-1]["role"] == "assistant":  # the start of the reply is given
-            return self._context(problem, messages[:-1]) + str(messages[-1]["content"])
-        return self._context(problem, messages)
+        return self.context_text(self.messages(problem), _tools(problem), self._is_plain(problem))
 
     def _reply_text(self, problem: Problem, messages: Sequence[Message], context: str) -> str:
         """The last message as the template writes it after `context`, but with all of its reasoning."""
@@ -106,7 +138,8 @@ class Chat:
         if self._is_plain(problem):
             text: str = message["content"] + (self._tokenizer.eos_token or "")
         else:
-            whole = self._render(messages, self._thinking, False, _tools(problem))
+            prepared, tools = self.tools.prepare(messages, _tools(problem))
+            whole = self._render(prepared, self._thinking, False, tools)
             start = next((part for part in (context, before) if whole.startswith(part)), None)
             if start is None and message.get("tool_calls"):
                 raise ValueError(
@@ -119,10 +152,10 @@ class Chat:
         return text.removeprefix("<think>").lstrip("\n") if is_open and text.startswith("<think>") else text
 
     def _until_stop(self, text: str) -> tuple[int, ...]:
-        ids = self._encode(text)
+        ids = self.encode_part(text)
         ends = [index for index, token in enumerate(ids) if token in self.stop_ids]
-        eos = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
-        return tuple(ids[: ends[0] + 1] if ends else ids + eos)
+        eos = () if self._tokenizer.eos_token_id is None else (self._tokenizer.eos_token_id,)
+        return ids[: ends[0] + 1] if ends else ids + eos
 
     def turns(self, problem: Problem, messages: Sequence[Message], first: int) -> list[Turn]:
         """The assistant's messages from `first` on, each in the context that sampling would give it."""
@@ -135,7 +168,7 @@ class Chat:
                 context = self.prompt_text(problem)
                 text = messages[index]["content"] + ("" if self._is_plain(problem) else self._reply_ending)
             else:
-                context = self._context(problem, messages[:index])
+                context = self._text(messages[:index], _tools(problem), self._is_plain(problem))
                 text = self._reply_text(problem, messages[: index + 1], context)
             prompt, reply = self.encode(context), self._until_stop(text)
             kept = common_prefix(as_indices(before), as_indices(prompt))
@@ -143,15 +176,15 @@ class Chat:
             before = prompt + reply
         return turns
 
-    def _encode(self, text: str) -> list[int]:
-        text = text.encode(errors="replace").decode()  # tokenizers refuse lone surrogates
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return ids
+    def encode_part(self, text: str) -> tuple[int, ...]:
+        """For text that follows other tokens."""
+        text = redacted(text).encode(errors="replace").decode()  # tokenizers refuse lone surrogates
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def encode(self, text: str) -> tuple[int, ...]:
         """With exactly one BOS where the model wants one, whether or not the text spells it."""
-        ids = self._encode(text)
-        return tuple(ids if ids[:1] == self._bos else self._bos + ids)
+        ids = self.encode_part(text)
+        return ids if ids[:1] == self._bos else self._bos + ids
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
@@ -173,6 +206,21 @@ class Chat:
             named = getattr(source, "eos_token_id", None)
             ids.update(named if isinstance(named, list) else [named])
         if self._tokenizer.chat_template:
-            added, first = self._tokenizer.added_tokens_decoder, self._encode(self._reply_ending.strip())[:1]
+            added, first = (
+                self._tokenizer.added_tokens_decoder,
+                self.encode_part(self._reply_ending.strip())[:1],
+            )
             ids.update(token for token in first if token in added and added[token].special)
         return frozenset(token for token in ids if token is not None)
+
+    @cached_property
+    def stop_marks(self) -> re.Pattern[str]:
+        """The stop tokens, as they stand in a template's text."""
+        marks = filter(None, (self.decode([token], True) for token in sorted(self.stop_ids)))
+        return re.compile("|".join(map(re.escape, marks)) or "(?!)")
+
+    @cached_property
+    def has_reasoning_field(self) -> bool:
+        """Whether the template takes a reply's reasoning apart from its content."""
+        reply = {"role": "assistant", "content": "", "reasoning_content": _MARKER}
+        return not self._is_raw and _MARKER in self._render([_QUESTION, reply], self._thinking, False)

@@ -81,6 +81,15 @@ class RowDecoder:
     def room_for(self, prompt_tokens: int, reply_tokens: int, replies: int) -> int:
         return replies * (prompt_tokens + self._padding + reply_tokens)
 
+    def clear(self) -> None:
+        """A cohort's cache goes with its last context."""
+
+    def keep(self, context: _Context) -> None:
+        """A stock cache cannot take in a row's next turn, so each turn runs its whole context."""
+
+    def drop(self, kept: None) -> None:
+        pass
+
     def prefill(self, prompts: Sequence[Indices]) -> tuple[list[_Context], Tensor]:
         batches: list[list[int]] = []
         for index in sorted(range(len(prompts)), key=lambda index: len(prompts[index])):

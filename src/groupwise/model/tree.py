@@ -21,6 +21,12 @@ def common_prefix(a: Indices, b: Indices) -> int:
     return int(differs[0]) if len(differs) else length
 
 
+def common_start(first: Sequence[object], second: Sequence[object]) -> int:
+    """The same for two texts, or two lists of messages."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
 def prefix_order(sequences: Sequence[Indices]) -> list[int]:
     """An order in which each sequence shares as much with the one before as with any earlier one."""
     return sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())

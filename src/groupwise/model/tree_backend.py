@@ -119,6 +119,21 @@ class TreeDecoder:
         self._backend = backend
         self.cache = KVCache()
         self._live: list[_Context] = []
+        self._kept: dict[_Context, None] = {}
+
+    def clear(self) -> None:
+        for context in self._live:
+            self.cache.release(context.slots)
+        self._live = []
+
+    def keep(self, context: _Context) -> _Context:
+        self.cache.retain(context.path)
+        self._kept[kept := _Context(context.tokens, context.path)] = None
+        return kept
+
+    def drop(self, kept: _Context) -> None:
+        del self._kept[kept]
+        self.cache.release(kept.slots)
 
     def room_for(self, prompt_tokens: int, reply_tokens: int, replies: int) -> int:
         return prompt_tokens + replies * (reply_tokens + _RUN)
@@ -126,7 +141,8 @@ class TreeDecoder:
     def prefill(self, prompts: Sequence[Indices]) -> tuple[list[_Context], Tensor]:
         contexts: dict[int, _Context] = {}
         passes: list[list[tuple[int, int, int]]] = [[]]  # prompt, first position, end position
-        room, donors = PREFILL_TOKENS, self._live
+        cached = donors = [*self._live, *self._kept]
+        room = PREFILL_TOKENS
         for index in prefix_order(prompts):
             prompt = prompts[index]
             # The last token is always run, for its hidden state.
@@ -135,7 +151,7 @@ class TreeDecoder:
             self.cache.retain(shared)
             path = np.concatenate([shared, self.cache.allocate(len(prompt) - len(shared))])
             contexts[index] = _Context(prompt, path)
-            donors, start = [*self._live, contexts[index]], len(shared)
+            donors, start = [*cached, contexts[index]], len(shared)
             while start < len(prompt):
                 if not room:
                     passes.append([])

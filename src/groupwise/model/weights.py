@@ -1,7 +1,7 @@
 """The weights that a run trains: the whole model, or a LoRA adapter on it, through peft."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import torch
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 
 from groupwise.errors import UsageError, first_line
 from groupwise.model.device import Device
@@ -85,14 +85,19 @@ class Weights:
 class Snapshot:
     """The trainable weights as they are now. Under LoRA that is the adapter alone, never the base model."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._values = [(value, value.data, value.data.clone()) for value in trainable(model).values()]
+    def __init__(self, model: nn.Module, saved: Mapping[str, Tensor] | None = None) -> None:
+        parameters = trainable(model)
+        self.values = {
+            name: (saved[name] if saved else value.data).to(value.device, copy=True)
+            for name, value in parameters.items()
+        }
+        self._places = [(value, value.data, self.values[name]) for name, value in parameters.items()]
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
         """The model computes with these values meanwhile, and without gradients. Nothing is copied."""
         try:
-            for parameter, _, kept in self._values:
+            for parameter, _, kept in self._places:
                 parameter.data = kept
             with torch.no_grad():
                 yield
@@ -100,5 +105,5 @@ class Snapshot:
             self.leave()
 
     def leave(self) -> None:
-        for parameter, live, _ in self._values:
+        for parameter, live, _ in self._places:
             parameter.data = live

@@ -13,6 +13,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from groupwise.episodes import Episode, Problem
 from groupwise.errors import UsageError, nearest, suggest
+from groupwise.rewards.judge import Judge
+
+OWN_SCORE = "episode"  # the name of a bare number that an episode function returns
 
 _PROVIDED = (
     "prompts",
@@ -51,9 +54,26 @@ class Notes:
 
 
 def _completion(episode: Episode) -> Any:
-    """A string for a string prompt, and a list of messages for a chat."""
-    reply = episode.messages[-1]
-    return reply["content"] if isinstance(episode.problem.prompt, str) else [reply]
+    """The last reply's text for a string prompt. For a chat, all from the first reply to the last."""
+    prompt, messages = episode.problem.prompt, episode.messages
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    if not replies:
+        return "" if isinstance(prompt, str) else [{"role": "assistant", "content": ""}]
+    if isinstance(prompt, str):
+        return messages[replies[-1]]["content"]
+    return list(messages[replies[-max(1, len(episode.turns)) :][0] : replies[-1] + 1])
+
+
+def read_score(value: Any, giver: str) -> float | None:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if value is None:
+        return None
+    if not isinstance(value, Real) and not hasattr(value, "__float__"):
+        raise UsageError(f"{giver} returned {value!r:.60} where a number or None belongs.")
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf
 
 
 @dataclass(frozen=True)
@@ -62,6 +82,10 @@ class Reward:
     function: Callable[..., Any]
     weight: float = 1.0
     parameters: Mapping[str, Any] = field(default_factory=dict)
+    stands_in: bool = False  # a default, for episodes whose function returns no score
+
+    def counts_for(self, episode: Episode) -> bool:
+        return not (self.stands_in and episode.returned)
 
     @cached_property
     def _signature(self) -> tuple[dict[str, inspect.Parameter], bool]:
@@ -82,6 +106,9 @@ class Reward:
 
     def checked(self, columns: Collection[str]) -> Self:
         """Refuse a function that the data and the config cannot feed. Users' functions are not called."""
+        if isinstance(self.function, Judge):
+            self.function.check_columns(self.name, columns)
+            return self
         named, takes_any = self._signature
         offered = [*_PROVIDED, *columns, *self.parameters]
         for name, parameter in named.items():
@@ -129,7 +156,7 @@ class Reward:
                 [token for turn in episode.turns for token in turn.completion_ids] for episode in episodes
             ],
             "messages": [list(episode.messages) for episode in episodes],
-            "folder": [None] * len(episodes),
+            "folder": [episode.folder for episode in episodes],
         }
         if "in_reasoning" in named:
             lists["in_reasoning"] = [episode.in_reasoning for episode in episodes]
@@ -157,17 +184,4 @@ class Reward:
                 f'The reward "{self.name}" returned {got} for {count} completion{"s" * (count > 1)}. '
                 "It must return a list with one number, or None, for each completion."
             )
-        return [self._number(value) for value in result]
-
-    def _number(self, value: Any) -> float | None:
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if value is None:
-            return None
-        if not isinstance(value, Real) and not hasattr(value, "__float__"):
-            raise UsageError(
-                f'The reward "{self.name}" returned {value!r:.60} where a number or None belongs.'
-            )
-        try:
-            return float(value)
-        except OverflowError:
-            return math.inf
+        return [read_score(value, f'The reward "{self.name}"') for value in result]

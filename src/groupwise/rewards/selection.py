@@ -14,6 +14,7 @@ from groupwise.rewards import (
     length_reward,
     math_reward,
 )
+from groupwise.rewards.judge import Judge
 from groupwise.rewards.last_number import last_number_reward
 from groupwise.rewards.reward import Reward
 from groupwise.usercode import function_name, is_reference, load_function
@@ -34,11 +35,17 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
 class Rewards:
     training: tuple[Reward, ...]
     evaluation: tuple[Reward, ...]  # those, and the metric with weight 0 if it is not among them
-    metric: str | None  # the one whose held-out mean is the accuracy
+    metric: str | None  # the one whose held-out mean is the accuracy; None for the episodes' first
+    episode: Callable[..., Any] | None = None
 
     @property
     def compare_answers(self) -> bool:
-        return any(reward.function in (math_reward, confidence_reward) for reward in self.evaluation)
+        graders = (reward.function for reward in self.evaluation if not reward.stands_in)
+        return any(function in (math_reward, confidence_reward) for function in graders)
+
+
+def returned_by_the_episode() -> None:
+    """Stands for the function of a table that only gives a returned score its weight."""
 
 
 def _by_name(functions: Functions) -> dict[str, Callable[..., Any]]:
@@ -58,53 +65,71 @@ def find_function(reference: str, key: str, task_options: Mapping[str, Any]) -> 
         return gym.gym_reward(reference.removeprefix(gym.PREFIX), task_options)
     if is_reference(reference):
         return load_function(reference, key)
+    if reference == "judge":
+        raise UsageError(f"{key}: a judge needs a config, with [rewards.judge] and [outside.judge].")
     if reference not in BUILT_IN:
         raise UsageError(
-            f'{key}: there is no built-in reward "{reference}". {suggest(reference, BUILT_IN)} '
+            f'{key}: there is no built-in reward "{reference}". {suggest(reference, [*BUILT_IN, "judge"])} '
             'For your own, write "file.py:name".'
         )
     return BUILT_IN[reference]
 
 
 def _load(name: str, settings: RewardConfig, config: Config, passed: Callable[..., Any] | None) -> Reward:
-    function = passed or find_function(
-        settings.function or name, f"rewards.{name}.function", config.task.options
-    )
+    reference = settings.function or name
+    if reference == "judge" and not passed:
+        return Reward(name, Judge.of(name, settings.parameters, config), settings.weight)
+    function = passed or find_function(reference, f"rewards.{name}.function", config.task.options)
     defaults = {"max_tokens": config.rollout.max_tokens} if function is length_reward else {}
     return Reward(name, function, settings.weight, defaults | settings.parameters)
 
 
-def _default_metric(rewards: Sequence[Reward], tables: Mapping[str, RewardConfig], grader: str | None) -> str:
-    if grader is None and any(reward.function in (math_reward, confidence_reward) for reward in rewards):
+def _grader_among(
+    rewards: Sequence[Reward], tables: Mapping[str, RewardConfig], grader: str | None
+) -> str | None:
+    chosen = [reward for reward in rewards if not reward.stands_in]
+    if grader is None and any(reward.function in (math_reward, confidence_reward) for reward in chosen):
         grader = "math"
-    if grader is None:
-        return rewards[0].name
     alike = (
         reward.name
-        for reward in rewards
-        if reward.function is BUILT_IN.get(grader) or tables[reward.name].function == grader
+        for reward in chosen
+        if grader and (reward.function is BUILT_IN.get(grader) or tables[reward.name].function == grader)
     )
     return next(alike, grader)
 
 
 def select_rewards(
-    config: Config, functions: Functions, grader: str | None, columns: Collection[str]
+    config: Config,
+    functions: Functions,
+    grader: str | None,
+    columns: Collection[str],
+    episode: Callable[..., Any] | None = None,
 ) -> Rewards:
     """A passed function takes its weight and parameters from the config's table of the same name."""
     passed = _by_name(functions)
+    if episode:
+        known = {*BUILT_IN, "judge", *passed}
+        bare = (name for name, table in config.rewards.items() if not (table.function or table.parameters))
+        passed |= {name: returned_by_the_episode for name in bare if name not in known}
     tables = config.rewards | {name: RewardConfig() for name in passed if name not in config.rewards}
-    if not tables and (grader or "answer" in columns):
-        tables = {grader or "math": RewardConfig()}
-    if not tables:
+    rewards = [_load(name, settings, config, passed.get(name)) for name, settings in tables.items()]
+    if all(reward.function is returned_by_the_episode for reward in rewards) and (
+        grader or "answer" in columns
+    ):
+        default = _load(grader or "math", RewardConfig(), config, None)
+        rewards.append(replace(default, stands_in=bool(episode)))
+        tables[default.name] = RewardConfig()
+    if not rewards and not episode:
         raise UsageError(
             "There is no reward, and the data has no answers. Name their column with task.answer_column, "
             'or add a table such as [rewards.mine] function = "rewards.py:mine".'
         )
-    rewards = [_load(name, settings, config, passed.get(name)) for name, settings in tables.items()]
-    metric = config.eval.metric or _default_metric(rewards, tables, grader)
-    if metric not in (*tables, *BUILT_IN, grader):
-        raise UsageError(f'eval.metric: there is no reward "{metric}". {suggest(metric, tables)}')
-    if metric not in tables:
+    metric = (
+        config.eval.metric or _grader_among(rewards, tables, grader) or (None if episode else rewards[0].name)
+    )
+    if metric and metric not in tables and metric in (*BUILT_IN, grader):
         rewards.append(replace(_load(metric, RewardConfig(), config, None), weight=0.0))
+    elif metric not in tables and not episode:
+        raise UsageError(f'eval.metric: there is no reward "{metric}". {suggest(str(metric), tables)}')
     checked = tuple(reward.checked(columns) for reward in rewards)
-    return Rewards(checked[: len(tables)], checked, metric)
+    return Rewards(checked[: len(tables)], checked, metric, episode)

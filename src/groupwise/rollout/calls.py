@@ -1,13 +1,15 @@
-"""Deciding on which thread a call into users' code runs."""
+"""Calling users' code: on which thread, and under which deadline."""
 
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from queue import SimpleQueue
 from typing import Any
 
-from groupwise.rollout.threads import UserThread, settle
+from groupwise.clock import Clock
+from groupwise.rollout.watchdog import Watchdog, Work
+from groupwise.threads import UserThread, settle, stack_of
 
 log = logging.getLogger(__name__)
 
@@ -24,38 +26,71 @@ def _needs_main_thread(error: BaseException | None) -> bool:
 
 
 class Caller:
-    """Calls users' functions for any of our threads, each of which gets a thread of its own to wait on."""
+    """Calls users' functions for any of our threads, which only wait, and so can always give up."""
 
-    def __init__(self, seconds: float | None, inbox: Inbox) -> None:
+    def __init__(self, inbox: Inbox, watchdog: Watchdog) -> None:
         """`inbox` takes jobs for the thread that creates this object."""
-        self._seconds, self._inbox = seconds, inbox
+        self._inbox, self._watchdog = inbox, watchdog
         self._owner_is_main = threading.current_thread() is threading.main_thread()
-        self._threads: dict[int, UserThread] = {}
+        self._idle: list[UserThread] = []
         self._on_main: set[str] = set()
-        self._closed = False
+        self._closed: Future[None] = Future()
 
-    def call(self, name: str, call: Callable[[], Any]) -> Any:
-        if self._closed:
+    def _wait(self, future: Future[Any], work: Work) -> None:
+        with self._watchdog.following(work):
+            while not future.done():
+                wait([future, self._closed], work.clock.next_wait(), FIRST_COMPLETED)
+                if self._closed.done():
+                    raise CancelledError
+
+    def alone(self, name: str, call: Callable[[], Any], clock: Clock) -> Any:
+        """On a thread and an event loop of its own, which end with it."""
+        if self._closed.done():
+            raise CancelledError
+        thread = UserThread()
+        try:
+            self._wait(future := thread.submit(call), Work(name, clock, thread.stack))
+        finally:
+            thread.close()
+        return future.result()
+
+    def call(self, name: str, call: Callable[[], Any], clock: Clock) -> Any:
+        """For rewards, on a thread that serves again unless it has to be abandoned."""
+        if self._closed.done():
             raise CancelledError
         if name not in self._on_main:
-            thread = self._threads.get(threading.get_ident())
-            if thread is None or thread.closed:
-                thread = self._threads[threading.get_ident()] = UserThread()
             try:
-                return thread.call(call, self._seconds)
+                return self._on_lasting_thread(name, call, clock)
             except ValueError as error:
                 if not (self._owner_is_main and _needs_main_thread(error)):
                     raise
             self._on_main.add(name)
             log.info(
-                '"%s" uses signals, so it runs on the main thread, where rollout.timeout cannot stop it.',
+                "The %s uses signals, so it runs on the main thread, where rollout.timeout cannot stop it.",
                 name,
             )
         future: Future[Any] = Future()
         self._inbox.put(lambda: settle(future, call))
+        self._wait(future, Work(f"the {name}", Clock(), lambda: stack_of(threading.main_thread())))
+        return future.result()
+
+    def _on_lasting_thread(self, name: str, call: Callable[[], Any], clock: Clock) -> Any:
+        try:
+            thread = self._idle.pop()
+        except IndexError:
+            thread = UserThread()
+        try:
+            self._wait(future := thread.submit(call), Work(f"the {name}", clock, thread.stack))
+        except BaseException:
+            thread.close()
+            raise
+        self._idle.append(thread)
+        if self._closed.done():
+            thread.close()
         return future.result()
 
     def close(self) -> None:
-        self._closed = True
-        for thread in list(self._threads.values()):
+        if not self._closed.done():
+            self._closed.set_result(None)
+        for thread in list(self._idle):
             thread.close()

@@ -1,54 +1,42 @@
-"""Running the episodes of a batch, for training and evaluation alike.
+"""Running the episodes of batches, for training and evaluation alike.
 
-The calling thread owns the model and drives the sampler. A group is graded on other threads as soon as its
-last episode ends, while the rest are still being sampled.
+The calling thread owns the model and drives the sampler. Episode functions run on other threads, and a group
+is graded there as soon as its last episode ends, so both go on while the learner works.
 """
 
-import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
+from queue import Empty
+from time import monotonic
+from typing import Any, NoReturn
 
+from groupwise.clock import Clock
 from groupwise.config.schema import Config
-from groupwise.episodes import Episode, Group, Outcome, Problem, Turn
+from groupwise.episodes import Episode, Group
 from groupwise.model.chat import Chat
-from groupwise.randomness import stream_key
+from groupwise.outside.models import Outside
 from groupwise.rewards.answers.reasoning import opens_reasoning
-from groupwise.rewards.reward import Reward, TrainerState
+from groupwise.rewards.judge import Judge
+from groupwise.rollout.assignment import Assignment, Attempt, Conditions
 from groupwise.rollout.calls import Caller, Inbox
 from groupwise.rollout.grading import Grading
-from groupwise.rollout.threads import DaemonPool
+from groupwise.rollout.handle import Services
+from groupwise.rollout.judging import request_ruling
+from groupwise.rollout.playing import allow_open_files, play_episode
+from groupwise.rollout.watchdog import Watchdog
+from groupwise.runs.episode_table import EPISODES
 from groupwise.sampling.sampler import Completion, Request, Sampler
+from groupwise.threads import DaemonPool, user_code_ends
 
-
-@dataclass(frozen=True)
-class Assignment:
-    """One group to run."""
-
-    group: int
-    problem: Problem
-    labels: tuple[int | str, ...]  # with the problem, they choose its random numbers: phase and epoch
-
-
-@dataclass(frozen=True)
-class Conditions:
-    """What the groups of a batch have in common."""
-
-    samples: int
-    temperature: float
-    version: int
-    rewards: Sequence[Reward]
-    state: TrainerState
-
-
-@dataclass
-class _Attempts:
-    assignment: Assignment
-    conditions: Conditions
-    prompt_ids: tuple[int, ...]
-    in_reasoning: bool
-    episodes: dict[int, Episode] = field(default_factory=dict)
+_EPISODES_AT_ONCE = 128
+# Turns that come within this time of one another are sampled together, up to the longer time.
+_LULL_SECONDS, _GATHERING_SECONDS = 0.005, 0.2
+_CLEAN_UP_SECONDS = 3
 
 
 @dataclass
@@ -56,87 +44,183 @@ class Pending:
     """A batch in flight."""
 
     groups: list[Group | None]
-    missing: int
-    futures: list[Future[Group] | Future[Completion]] = field(default_factory=list)
+
+    @property
+    def is_done(self) -> bool:
+        return all(self.groups)
+
+
+@dataclass
+class _Members:
+    """A group in flight."""
+
+    assignment: Assignment
+    conditions: Conditions
+    deliver: Callable[[Group], None]
+    episodes: dict[int, Episode] = field(default_factory=dict)
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error
 
 
 class Runner:
-    def __init__(self, config: Config, sampler: Sampler, chat: Chat, context_tokens: int | None) -> None:
-        self._config, self._sampler, self._chat = config, sampler, chat
-        self._context_tokens = context_tokens or sys.maxsize
-        self._inbox = Inbox()
-        self._caller = Caller(config.rollout.timeout, self._inbox)
+    def __init__(
+        self, config: Config, sampler: Sampler, chat: Chat, context_tokens: int, folder: Path
+    ) -> None:
+        """`folder` takes the ledger and the episodes' files."""
+        self._config, self._sampler, self._folder, settings = config, sampler, folder, config.rollout
+        self._inbox, self._watchdog = Inbox(), Watchdog(settings.watchdog_seconds)
+        self._caller = Caller(self._inbox, self._watchdog)
+        self.outside = Outside(config.outside, folder, self._fail)
+        self._services = Services(config, sampler, chat, context_tokens, self.outside, self._notify)
+        self._players = DaemonPool(settings.concurrency or _EPISODES_AT_ONCE, "groupwise-episodes")
         # One at a time by default: functions written for TRL need not be safe under threads.
-        self._graders = DaemonPool(config.rollout.concurrency or 1, "groupwise-grading")
+        self._graders = DaemonPool(settings.concurrency or 1, "groupwise-grading")
+        self._lock, self._open = threading.Lock(), set[Future[Any]]()
+        self._plays = False
 
     def run(self, assignments: Sequence[Assignment], conditions: Conditions) -> list[Group]:
         return self.finish(self.start(assignments, conditions))
 
     def start(self, assignments: Sequence[Assignment], conditions: Conditions) -> Pending:
-        pending = Pending([None] * len(assignments), len(assignments))
+        pending = Pending([None] * len(assignments))
         for place, assignment in enumerate(assignments):
-            text = self._chat.prompt_text(assignment.problem)
-            in_reasoning = opens_reasoning(text) or opens_reasoning(assignment.problem.prompt)
-            attempts = _Attempts(assignment, conditions, self._chat.encode(text), in_reasoning)
-            for sample in range(conditions.samples):
-                future = self._sampler.submit(self._request(attempts, sample))
-                future.add_done_callback(partial(self._sampled, pending, place, attempts, sample))
-                pending.futures.append(future)
+            members = _Members(assignment, conditions, partial(pending.groups.__setitem__, place))
+            (self._start_episodes if conditions.episode else self._start_replies)(members)
         return pending
 
+    def grade(self, group: Group, conditions: Conditions) -> list[Group]:
+        """For episodes that have been run already."""
+        pending = Pending([None])
+        assignment = Assignment(group.id, group.problem, ())
+        self._grade(group, _Members(assignment, conditions, partial(pending.groups.__setitem__, 0)))
+        return self.finish(pending)
+
     def finish(self, pending: Pending) -> list[Group]:
-        try:
-            while pending.missing:
-                if not self._inbox.empty() or not self._sampler.step():
+        """It also leaves the sampler idle, so that other batches' episodes have replies to go on with."""
+        with self._watchdog.awake():
+            self._gather()
+            while True:
+                while not self._inbox.empty():
                     self._inbox.get()()
-        finally:
-            for future in pending.futures:
-                future.cancel()
-        return [group for group in pending.groups if group]
+                if self._sampler.step():
+                    self._watchdog.tick()
+                elif pending.is_done:
+                    return [group for group in pending.groups if group]
+                else:
+                    self._inbox.get()()
+                    self._gather()
 
     def close(self) -> None:
+        """Episodes in flight are cancelled, and get a moment to clean up."""
+        for future in list(self._open):
+            future.cancel()
         self._caller.close()
-        self._graders.close()
+        self.outside.close()
+        if self._plays:
+            user_code_ends(_CLEAN_UP_SECONDS)
 
-    def _request(self, attempts: _Attempts, sample: int, turn: int = 0) -> Request:
-        assignment, rollout = attempts.assignment, self._config.rollout
-        return Request(
-            prompt=attempts.prompt_ids,
-            max_tokens=min(rollout.max_tokens, self._context_tokens - len(attempts.prompt_ids)),
-            temperature=attempts.conditions.temperature,
-            key=stream_key(self._config.seed, *assignment.labels, assignment.problem.id, sample, turn),
-            version=attempts.conditions.version,
-            stop=rollout.stop,
+    def _gather(self) -> None:
+        started = monotonic()
+        with suppress(Empty):
+            while self._plays and monotonic() - started < _GATHERING_SECONDS:
+                self._inbox.get(timeout=_LULL_SECONDS)()
+
+    def _notify(self) -> None:
+        self._watchdog.tick()
+        self._inbox.put(lambda: None)
+
+    def _fail(self, error: BaseException) -> None:
+        self._inbox.put(partial(_raise, error))
+
+    def _then(self, future: Future[Any], use: Callable[[Any], None]) -> None:
+        def ended(_: object) -> None:
+            self._open.discard(future)
+            try:
+                if not future.cancelled():
+                    use(future.result())
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:  # a future swallows what its callbacks raise
+                self._fail(error)
+
+        self._open.add(future)
+        future.add_done_callback(ended)
+
+    def _start_episodes(self, members: _Members) -> None:
+        if not self._plays:
+            self._plays = True
+            allow_open_files()
+        assignment, conditions = members.assignment, members.conditions
+        for sample in range(conditions.samples):
+            folder = self._folder / EPISODES / conditions.phase / f"{assignment.group}-{sample}"
+            attempt = Attempt(assignment, conditions, sample)
+            played = self._players.submit(play_episode, self._services, self._caller, attempt, folder)
+            self._then(played, partial(self._add, members))
+
+    def _start_replies(self, members: _Members) -> None:
+        """An episode of one turn needs no thread, and so comes to the sampler in a fixed order."""
+        chat, settings, conditions = self._services.chat, self._config.rollout, members.conditions
+        problem = members.assignment.problem
+        text = chat.prompt_text(problem)
+        prompt, in_reasoning = chat.encode(text), opens_reasoning(text) or opens_reasoning(problem.prompt)
+        limit = min(settings.max_tokens, self._services.context_tokens - len(prompt))
+
+        def add(sample: int, reply: Completion) -> None:
+            messages = *chat.messages(problem), {"role": "assistant", "content": reply.text}
+            episode = Episode(
+                problem, sample, (reply.turn(prompt),), messages, "completed", in_reasoning=in_reasoning
+            )
+            self._add(members, replace(episode, outcome="truncated") if reply.truncated else episode)
+
+        for sample in range(conditions.samples):
+            key = Attempt(members.assignment, conditions, sample).key(self._config.seed, 0)
+            request = Request(prompt, limit, conditions.temperature, key, conditions.version, settings.stop)
+            self._then(self._sampler.submit(request), partial(add, sample))
+
+    def _add(self, members: _Members, episode: Episode) -> None:
+        with self._lock:
+            members.episodes[episode.sample] = episode
+            if len(members.episodes) < members.conditions.samples:
+                return
+        self._grade(
+            Group(members.assignment.group, tuple(item for _, item in sorted(members.episodes.items()))),
+            members,
         )
 
-    def _sampled(
-        self, pending: Pending, place: int, attempts: _Attempts, sample: int, future: Future[Completion]
-    ) -> None:
-        # Through the inbox, because a future swallows what its callbacks raise.
-        if not future.cancelled():
-            self._inbox.put(lambda: self._add_episode(pending, place, attempts, sample, future.result()))
-
-    def _add_episode(
-        self, pending: Pending, place: int, attempts: _Attempts, sample: int, reply: Completion
-    ) -> None:
-        problem, conditions = attempts.assignment.problem, attempts.conditions
-        turn = Turn(attempts.prompt_ids, reply.ids, reply.logprobs, reply.version, entropy=reply.entropy)
-        messages = *self._chat.messages(problem), {"role": "assistant", "content": reply.text}
-        outcome: Outcome = "truncated" if reply.truncated else "completed"
-        attempts.episodes[sample] = Episode(
-            problem, sample, (turn,), messages, outcome, in_reasoning=attempts.in_reasoning
+    def _grade(self, group: Group, members: _Members) -> None:
+        assignment, conditions = members.assignment, members.conditions
+        timeout = conditions.timeout or self._config.rollout.timeout
+        # Judges start now, so that they do not wait for a grading thread.
+        rulings = {
+            (reward.name, episode.sample): request_ruling(
+                reward.function,
+                episode,
+                Attempt(assignment, conditions, episode.sample),
+                Clock(timeout),
+                self.outside,
+                self._watchdog,
+            )
+            for reward in conditions.rewards
+            if isinstance(reward.function, Judge)
+            for episode in group.scored
+            if reward.name not in episode.returned
+        }
+        stops = self._config.rollout.on_error == "stop"
+        grading = Grading(self._caller, conditions.state, stops, timeout, conditions.metric, rulings)
+        graded = self._graders.submit(
+            lambda: _without_empty_folders(grading.grade(group, conditions.rewards))
         )
-        if len(attempts.episodes) < conditions.samples:
-            return
-        group = Group(
-            attempts.assignment.group, tuple(episode for _, episode in sorted(attempts.episodes.items()))
-        )
-        grading = Grading(self._caller, conditions.state, self._config.rollout.on_error == "stop")
-        graded = self._graders.submit(partial(grading.grade, group, conditions.rewards))
-        pending.futures.append(graded)
+        # Through the inbox, so that it cannot overtake a failure, such as a budget that refused a request.
+        self._then(graded, lambda result: self._inbox.put(partial(members.deliver, result)))
 
-        def deliver() -> None:
-            pending.groups[place] = graded.result()
-            pending.missing -= 1
 
-        graded.add_done_callback(lambda _: None if graded.cancelled() else self._inbox.put(deliver))
+def _without_empty_folders(group: Group) -> Group:
+    episodes = list(group.episodes)
+    for index, episode in enumerate(episodes):
+        with suppress(OSError):
+            if episode.folder and episode.reason != "timeout":  # whose code may still be cleaning up
+                episode.folder.rmdir()
+                episodes[index] = replace(episode, folder=None)
+    return replace(group, episodes=tuple(episodes))

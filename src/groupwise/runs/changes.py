@@ -1,10 +1,11 @@
 """What differs between a run's record and a launch that wants to resume it."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from groupwise.config.loading import flat_items
+from groupwise.config.loading import flat_items, is_rubric_file
 from groupwise.config.schema import Config
 from groupwise.errors import UsageError
 
@@ -14,6 +15,7 @@ _FREE = frozenset(
         "out",
         "model.device",
         "rollout.timeout",
+        "rollout.watchdog_seconds",
         "rollout.concurrency",
         "rollout.max_censored",
         "train.steps",
@@ -25,6 +27,9 @@ _FREE = frozenset(
         "train.trackers",
         "eval.every",
     }
+)
+_FREE_OUTSIDE = re.compile(
+    r"outside\..+\.(base_url|api_key_env|prices(\.\w+)?|budget_usd|timeout_seconds|retries|concurrency)"
 )
 # Hashes of the content stand for these, so that a project can move.
 _LOCATIONS = frozenset({"task.data", "task.eval_data", "model.name", "model.revision", "model.chat_template"})
@@ -38,8 +43,10 @@ _HASH_NAMES = {
 def _facts(record: Mapping[str, Any]) -> dict[str, Any]:
     # Through the schema, so that a key which an older release lacked has its default.
     facts = dict(flat_items(Config.model_validate(record["config"]).model_dump(mode="json")))
+    facts = {key: value for key, value in facts.items() if value != {}}
     for key, value in facts.items():
-        if key.endswith((".function", "surrogate.name")) and ".py:" in str(value):
+        is_code = key.endswith((".function", "surrogate.name", "task.episode")) and ".py:" in str(value)
+        if is_code or (key.endswith(".rubric") and is_rubric_file(value)):
             facts[key] = Path(value).name
     hashes = {_HASH_NAMES.get(name, f"the code of {name}"): value for name, value in record["hashes"].items()}
     others = {"the command": record["kind"], "the model revision (model.name)": record["model_revision"]}
@@ -56,7 +63,7 @@ def find_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str,
 
 
 def serious(changes: Iterable[str]) -> list[str]:
-    return [name for name in changes if name not in _FREE | _LOCATIONS]
+    return [name for name in changes if name not in _FREE | _LOCATIONS and not _FREE_OUTSIDE.fullmatch(name)]
 
 
 def describe_changes(changes: Mapping[str, Mapping[str, Any]], names: Iterable[str]) -> list[str]:

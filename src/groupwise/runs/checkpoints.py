@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 STATE = "checkpoint.json"
 OPTIMISER = "optimizer.safetensors"
+EARLIER_VERSIONS = "earlier-versions"
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ def thin_out(run: Path, keep: int) -> None:
             keeps_weights = False
         if keeps_weights:
             remove(folder / OPTIMISER)
+            remove(folder / EARLIER_VERSIONS)
             remove(folder / STATE)
         else:
             remove(folder.replace(folder.with_name(f".{folder.name}.partial")))  # never half of one

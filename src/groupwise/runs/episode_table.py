@@ -1,6 +1,7 @@
 """Episodes as rows of a Parquet file."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ import pyarrow.parquet as pq
 
 from groupwise.episodes import Episode, Group, Message
 from groupwise.runs.files import atomically, storable, to_json
+
+EPISODES = "episodes"  # the folder of their own folders
 
 _TURN = pa.struct(
     {
@@ -47,6 +50,8 @@ def _schema(reward_names: Sequence[str]) -> Any:
             "extra": pa.string(),
             "in_reasoning": pa.bool_(),
             "replaced": pa.bool_(),
+            "returned": pa.list_(pa.string()),
+            "folder": pa.string(),
         }
     )
 
@@ -57,7 +62,7 @@ def _message(message: Message) -> dict[str, str | None]:
     return {"role": role, "content": content, "extra": to_json(others) if others else None}
 
 
-def _row(episode: Episode, has_rewards: bool) -> dict[str, Any]:
+def _row(episode: Episode, has_rewards: bool, run: Path) -> dict[str, Any]:
     return {
         "problem_id": episode.problem.id,
         "sample": episode.sample,
@@ -72,6 +77,8 @@ def _row(episode: Episode, has_rewards: bool) -> dict[str, Any]:
         "turns": [{name: getattr(turn, name) for name in _TURN.names} for turn in episode.turns],
         "extra": to_json(episode.extra) if episode.extra else None,
         "in_reasoning": episode.in_reasoning,
+        "returned": list(episode.returned),
+        "folder": episode.folder and Path(os.path.relpath(episode.folder.resolve(), run)).as_posix(),
     }
 
 
@@ -88,7 +95,10 @@ def write_episodes(
                 "problem": to_json(group.problem.columns),
                 "replaced": group.replaced,
             }
-            rows += [shared | _row(episode, bool(reward_names)) for episode in group.episodes]
+            rows += [
+                shared | _row(episode, bool(reward_names), path.parent.parent.resolve())
+                for episode in group.episodes
+            ]
     with atomically(path) as draft:
         pq.write_table(pa.Table.from_pylist(rows, _schema(reward_names)), draft, compression="zstd")
 

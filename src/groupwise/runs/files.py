@@ -8,17 +8,23 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from groupwise.errors import RunError, first_line
+from groupwise.secrets import redacted
 
 FORMAT_VERSION = 1
 
 
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
 def storable(text: str) -> str:
-    """The text with lone surrogates, which UTF-8 has no bytes for, spelled out."""
-    return text.encode(errors="backslashreplace").decode()
+    """The text with lone surrogates, which UTF-8 has no bytes for, spelled out, and without API keys."""
+    return redacted(text).encode(errors="backslashreplace").decode()
 
 
 def _plain(value: Any) -> Any:

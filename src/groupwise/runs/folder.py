@@ -1,6 +1,7 @@
 """Choosing a run's folder, and holding it against other processes."""
 
 import itertools
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from groupwise.errors import UsageError
+from groupwise.runs.files import next_numbered
 
 LOCK = ".lock"
 
@@ -85,3 +87,13 @@ def claimed(out: str | None, resume: bool) -> Iterator[Path]:
     with locked(folder):
         check_out(str(folder), resume)  # another process may have come and gone meanwhile
         yield folder.absolute()
+
+
+@contextmanager
+def side_folder(run: Path | None, place: str, stem: str) -> Iterator[Path]:
+    """For the ledger and episode files of a command that does not train. Without a run, it is temporary."""
+    if run is None:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            yield Path(folder)
+    else:
+        yield next_numbered(run / place, stem, "")

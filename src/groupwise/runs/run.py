@@ -8,6 +8,7 @@ from typing import Any
 
 from groupwise.errors import UsageError
 from groupwise.runs.files import FORMAT_VERSION
+from groupwise.runs.ledger import read_ledger
 
 
 def _parse(text: bytes, place: object) -> dict[str, Any]:
@@ -51,7 +52,7 @@ class Run:
 
     @property
     def status(self) -> str:
-        """One of running, completed, interrupted and failed. A killed run still says running."""
+        """One of running, completed, interrupted, stopped and failed. A killed run still says running."""
         return str(self.record["status"])
 
     @property
@@ -82,6 +83,11 @@ class Run:
             self.folder.glob("rollouts/batch-*.parquet"), key=lambda path: (len(path.name), path)
         ):
             yield from read_episodes(path)
+
+    @property
+    def ledger(self) -> list[dict[str, Any]]:
+        """A row for each request to an outside model, and for each cost that an episode recorded."""
+        return list(read_ledger(self.folder))
 
     @property
     def model_path(self) -> Path | None:

@@ -4,24 +4,25 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 from groupwise.episodes import Group
 from groupwise.runs import checkpoints
-from groupwise.runs.episode_table import write_episodes
+from groupwise.runs.episode_table import EPISODES, write_episodes
 from groupwise.runs.files import (
     FORMAT_VERSION,
     atomically,
     next_numbered,
+    now,
     remove,
     to_json,
     write_json,
     writing,
 )
 from groupwise.runs.folder import LOCK
+from groupwise.runs.ledger import LEDGER, Ledger
 from groupwise.runs.model_card import model_card
 from groupwise.runs.run import Run
 from groupwise.runs.trainer_state import trainer_state
@@ -30,10 +31,6 @@ log = logging.getLogger(__name__)
 
 # trainer_state.json is rewritten whole, so doing that at every step would take quadratic time.
 _STATE_SECONDS = 30
-
-
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def _number(path: Path) -> int:
@@ -62,9 +59,11 @@ class RunWriter:
         write_json(self.folder / "run.json", self.record)
 
     def add_rollouts(self, batch: int, steps: Mapping[int, Sequence[Group]]) -> None:
-        write_episodes(
-            self.folder / f"rollouts/batch-{batch:06}.parquet", batch, steps, list(self.record["rewards"])
+        episodes = (episode for groups in steps.values() for group in groups for episode in group.episodes)
+        names = (
+            dict.fromkeys(name for episode in episodes for name in episode.rewards) or self.record["rewards"]
         )
+        write_episodes(self.folder / f"rollouts/batch-{batch:06}.parquet", batch, steps, list(names))
 
     def add_metrics(self, row: Mapping[str, Any]) -> None:
         path = self.folder / "metrics.jsonl"
@@ -106,6 +105,8 @@ class RunWriter:
             *self.folder.glob(".*.partial"),
             *self.folder.glob("*/.*.partial"),
             *(path for path in self.folder.glob("rollouts/batch-*") if _number(path) >= batch),
+            *(path for path in self.folder.glob(f"{EPISODES}/batch-*") if _number(path) >= batch),
+            *(path for path in self.folder.glob(f"{EPISODES}/eval-*") if _number(path) > step or not step),
             *(path for path in self.folder.glob("evals/step-*") if _number(path) > step or not step),
         ]:
             remove(path)
@@ -117,18 +118,33 @@ class RunWriter:
         """A run that has to start again keeps what it had, which may be the only copy of its weights."""
         aside = next_numbered(self.folder, "passed-over-run", "")
         aside.mkdir()
-        for path in (self.folder / name for name in ("model", "metrics.jsonl", "rollouts")):
+        for path in (self.folder / name for name in ("model", "metrics.jsonl", "rollouts", EPISODES)):
             if path.exists():
                 path.replace(aside / path.name)
         log.warning("The earlier model and history are kept in %s.", aside)
 
+    def spent(self) -> dict[str, float]:
+        return {name: amount for name, amount in Ledger(self.folder).spent.items() if amount}
+
     def finish(self, status: str, error: str | None = None) -> None:
-        self.update(status=status, error=error, ended=now(), wall_seconds=monotonic() - self._clock_zero)
+        seconds, spent = monotonic() - self._clock_zero, self.spent()
+        self.update(status=status, error=error, ended=now(), wall_seconds=seconds, spent_usd=spent)
+        for folder in [
+            *self.folder.glob(f"{EPISODES}/*/again"),
+            *self.folder.glob(f"{EPISODES}/*"),
+            self.folder / EPISODES,
+        ]:
+            with suppress(OSError):
+                folder.rmdir()  # if no episode left a file
+        if spent:
+            log.info(
+                "Spent so far: %s.", ", ".join(f"${amount:,.4f} on {name}" for name, amount in spent.items())
+            )
         self._write_trainer_state(self.folder)
 
     def discard(self) -> None:
         """Take back a run that never made a step."""
-        for name in ("logs", "evals", "rollouts", "tensorboard", "wandb", "run.json", LOCK):
+        for name in ("logs", "evals", "rollouts", EPISODES, LEDGER, "tensorboard", "wandb", "run.json", LOCK):
             with suppress(OSError):
                 remove(self.folder / name)
         if not any(self.folder.iterdir()) and self.folder != Path.cwd():

@@ -1,8 +1,11 @@
 """What the rollout runner needs of a sampler."""
 
+from collections.abc import Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
+
+from groupwise.episodes import Turn
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,7 @@ class Request:
     key: int  # of the stream of random numbers; position n of the reply takes the nth
     version: int  # of the policy
     stop: tuple[str, ...] = ()
+    episode: Hashable = None  # one that may have a further turn, for which the cache is kept
 
 
 @dataclass(frozen=True)
@@ -24,10 +28,16 @@ class Completion:
     version: int
     entropy: float | None = None  # summed over the tokens
 
+    def turn(self, prompt_ids: tuple[int, ...] = ()) -> Turn:
+        return Turn(prompt_ids, self.ids, self.logprobs, self.version, entropy=self.entropy)
+
 
 class Sampler(Protocol):
     def submit(self, request: Request) -> Future[Completion]:
         """Safe on any thread. Cancelling the future frees the request's slots."""
+
+    def release(self, episode: Hashable) -> None:
+        """Safe on any thread. The episode will have no further turn."""
 
     def step(self) -> bool:
         """Do a little work, on the thread that owns the model. False if there was none."""

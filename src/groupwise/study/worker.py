@@ -44,7 +44,7 @@ def main(folder: Path, name: str) -> None:
         sys.exit(printable(" ".join(str(error).split())))
     except KeyboardInterrupt:
         sys.exit("Interrupted.")
-    sys.exit(None if run.status == "completed" else "Interrupted.")
+    sys.exit(None if run.status == "completed" else run.record["error"] or "Interrupted.")
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ class Layout:
     around: tuple[
         str | None, ...
     ] = ()  # the columns of text before and after the prompt, and of a system prompt
+    whole_rows: bool = False  # whether a problem is its whole row, which an episode function makes prompts of
 
 
 def _is_countdown(row: dict[str, Any], task: TaskConfig, has_prompts: bool) -> bool:
@@ -49,6 +50,8 @@ def find_layout(table: Table, task: TaskConfig, whole_chats: bool) -> Layout:
     is_countdown = _is_countdown(first, task, prompt is not None)
     if task.name == "countdown" and not is_countdown:
         raise UsageError(f'{table.name} needs the columns "nums" and "target" for countdown.')
+    if task.episode and not is_countdown and not (prompt and answer):
+        return Layout(prompt, answer, False, whole_rows=True)
     if prompt is None and not is_countdown:
         listed = ", ".join(f"{column!s:.40}" for column in columns[:20])
         raise UsageError(f"{table.name} has no prompt column among: {listed}. Set task.prompt_column.")
@@ -80,6 +83,25 @@ def _name(prompt: Prompt) -> str:
         for item in prompt
     )
     return _digest(" ".join(parts))
+
+
+def _row_text(row: dict[str, Any]) -> str:
+    telling = {str(name): value for name, value in row.items() if plain_name(name) != "split"}
+    return json.dumps(telling, sort_keys=True, ensure_ascii=False, default=stand_in)
+
+
+def stand_in(value: Any) -> Any:
+    """For an object that JSON cannot hold. Its repr serves, unless that has its address in it."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    return type(value).__name__ if " at 0x" in (text := repr(value)) else text
+
+
+def prompt_question(problem: Problem) -> str:
+    """What `question` would be if only the prompt counted."""
+    return _name(problem.prompt)[:16]
 
 
 def family(problem: Problem) -> str:
@@ -118,13 +140,16 @@ def to_problems(table: Table, layout: Layout) -> list[Problem]:
                 refuse_media(row, media)
             if layout.is_countdown:
                 puzzles.append(countdown.add_columns(row))
-            prompts.append(_prompt(row, layout, has_reply) if column else countdown.question(puzzles[-1]))
+            if column:
+                prompts.append(_prompt(row, layout, has_reply))
+            else:
+                prompts.append(_row_text(row) if layout.whole_rows else countdown.question(puzzles[-1]))
         except ValueError as error:
             raise UsageError(f"{place}: {error}.") from None
         if answer and answer != "answer":
             row["answer"] = cell(row, answer)
     names = [_digest(f"countdown {sorted(item.numbers)} {item.target}") for item in puzzles] or map(
-        _name, prompts
+        _name, map(_row_text, table.rows) if layout.whole_rows else prompts
     )
     problems, copies = [], dict[str, int]()
     for name, prompt, row, place in zip(names, prompts, table.rows, table.places, strict=True):

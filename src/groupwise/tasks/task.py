@@ -20,7 +20,7 @@ from groupwise.tasks.data.table import Table
 from groupwise.tasks.duplicates import report_duplicates
 from groupwise.tasks.generators import generate, grader_of
 from groupwise.tasks.order import difficulties
-from groupwise.tasks.problems import Layout, find_layout, to_problems
+from groupwise.tasks.problems import Layout, find_layout, stand_in, to_problems
 from groupwise.tasks.split import hold_out, without
 
 log = logging.getLogger(__name__)
@@ -60,20 +60,11 @@ class Task:
         return replace(self, train=kept[0], held_out=kept[1], skipped={**self.skipped, cause: count})
 
 
-def _stand_in(value: Any) -> Any:
-    """For an object that JSON cannot hold. Its repr serves, unless that has its address in it."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, set | frozenset):
-        return sorted(map(repr, value))
-    return type(value).__name__ if " at 0x" in (text := repr(value)) else text
-
-
 def content_hash(problems: Sequence[Problem]) -> str:
     digest = hashlib.sha256()
     for start in range(0, len(problems), _HASHED_AT_ONCE):
         rows = [(problem.id, problem.columns) for problem in problems[start : start + _HASHED_AT_ONCE]]
-        digest.update(json.dumps(rows, default=_stand_in, skipkeys=True).encode())
+        digest.update(json.dumps(rows, default=stand_in, skipkeys=True).encode())
     return digest.hexdigest()
 
 
@@ -104,7 +95,10 @@ def _load(
         table = Table.passed("eval_data" if for_evaluation else "data", source)
     layout = find_layout(table, task, whole_chats)
     chosen = [
-        "prompts from " + ", ".join(f'"{name}"' for name in (layout.prompt_column, *layout.around) if name)
+        "prompts from the episode function"
+        if task.episode
+        else "prompts from "
+        + ", ".join(f'"{name}"' for name in (layout.prompt_column, *layout.around) if name)
         if layout.prompt_column
         else "prompts of our own",
         "countdown puzzles"

@@ -1,10 +1,15 @@
 """Saying early why a run cannot learn."""
 
+import logging
 from collections.abc import Sequence
 
 from groupwise.config.schema import Config
-from groupwise.episodes import Group
+from groupwise.episodes import Episode, Group
+from groupwise.errors import suggest
+from groupwise.rewards.selection import BUILT_IN, Rewards, returned_by_the_episode
 from groupwise.rewards.verdicts import logged
+
+log = logging.getLogger(__name__)
 
 
 def first_batch_warnings(groups: Sequence[Group], config: Config) -> list[str]:
@@ -13,6 +18,8 @@ def first_batch_warnings(groups: Sequence[Group], config: Config) -> list[str]:
     if scored and all(episode.outcome == "truncated" for episode in scored):
         longest = max(episode.sampled_tokens for episode in scored)
         setting = "rollout.max_tokens" if longest >= config.rollout.max_tokens else "rollout.max_context"
+        if all(episode.was_cut_short for episode in scored):
+            setting = f"the limit ({scored[0].details})"
         effect = (
             ", and objective.mask_truncated leaves them all out" if config.objective.mask_truncated else ""
         )
@@ -38,3 +45,16 @@ def first_batch_warnings(groups: Sequence[Group], config: Config) -> list[str]:
             "problems that the model sometimes solves."
         )
     return warnings
+
+
+def check_returned_scores(episodes: Sequence[Episode], rewards: Rewards) -> None:
+    """A name in the config that the episode function never returns is most likely misspelt."""
+    finished = [episode for episode in episodes if not episode.censored and not episode.was_cut_short]
+    names = list(dict.fromkeys(name for episode in finished for name in episode.returned))
+    for reward in rewards.training if finished else ():
+        if reward.function is returned_by_the_episode and reward.name not in names:
+            log.warning(
+                "rewards.%s has no function, and the episode function returned no such score. %s",
+                reward.name,
+                suggest(reward.name, [*names, *BUILT_IN]),
+            )

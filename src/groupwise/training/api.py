@@ -50,6 +50,7 @@ def train(
     data: Rows | None = None,
     eval_data: Rows | None = None,
     rewards: Functions = (),
+    episode: Callable[..., Any] | None = None,
     on_step: OnStep | None = None,
     resume: bool = False,
     accept_changes: bool = False,
@@ -61,14 +62,15 @@ def train(
         data: Rows to train on, in place of `task.data`.
         eval_data: Rows to evaluate on, in place of `task.eval_data`.
         rewards: Reward functions in TRL's calling convention, beside those of the config.
+        episode: An `async def episode(problem, rollout)`, in place of `task.episode`.
         on_step: Called with each step's row of metrics.
         resume: Go on with the run in `out` from its last checkpoint, or start it if there is none.
         accept_changes: Resume although the config, the data, the code or the model has changed.
 
     Raises `UsageError` for a mistake in the input and `RunError` if the work fails. After Ctrl-C it returns
-    the run so far, with the status "interrupted".
+    the run so far, with the status "interrupted", and when a budget is used up, with "stopped".
     """
-    read = partial(Request.read, "train", data=data, eval_data=eval_data, functions=rewards)
+    read = partial(Request.read, "train", data=data, eval_data=eval_data, functions=rewards, episode=episode)
     return launch(config, read, on_step, resume, accept_changes)
 
 

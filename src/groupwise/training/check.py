@@ -4,13 +4,15 @@ import math
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from groupwise.episodes import Episode, Group
 from groupwise.errors import UsageError
-from groupwise.rewards.reward import TrainerState
 from groupwise.rewards.verdicts import logged
+from groupwise.sampling.sampler import Request as SamplerRequest
+from groupwise.training.canaries import send_canaries
 from groupwise.training.experience import Rollouts
 from groupwise.training.inputs import Inputs
 from groupwise.training.learner import Learner
@@ -19,14 +21,20 @@ from groupwise.training.metrics import episode_metrics
 from groupwise.training.plan import Position
 from groupwise.training.policy import Policy
 
-_GROUPS = 8
+_GROUPS, _COSTLY_GROUPS = 8, 2
 _SHOWN = 4
 
 
-def _memory(inputs: Inputs) -> dict[str, Any]:
-    prompts = (inputs.chat.prompt_text(problem) for problem in inputs.task.train[:200])
-    parts = estimate_memory(inputs, max(len(inputs.chat.encode(text)) for text in prompts))
-    needed, free = sum(parts.values()), inputs.device.free_bytes()
+def _longest_reply(inputs: Inputs) -> int:
+    """With its prompt. What an episode function asks shows only when it runs."""
+    problems = [] if inputs.rewards.episode else inputs.task.train[:200]
+    lengths = (len(inputs.chat.encode(inputs.chat.prompt_text(problem))) for problem in problems)
+    return max(lengths, default=0) + inputs.config.rollout.max_tokens
+
+
+def _memory(inputs: Inputs, tokens: int, free: int) -> dict[str, Any]:
+    parts = estimate_memory(inputs, tokens)
+    needed = sum(parts.values())
     if needed - parts["program"] > free:
         raise UsageError(
             f"This run needs about {needed / 1e9:.1f} GB, but {inputs.device.place} has "
@@ -44,7 +52,10 @@ def _verdict(episode: Episode) -> str:
 def _samples(groups: list[Group]) -> list[dict[str, Any]]:
     """A few episodes, with different verdicts as far as there are any."""
     episodes = [
-        episode for members in zip(*(group.episodes for group in groups), strict=True) for episode in members
+        episode
+        for members in zip(*(group.episodes for group in groups), strict=True)
+        for episode in members
+        if len(episode.messages) > 1
     ]
     seen: Counter[str] = Counter()
 
@@ -55,6 +66,7 @@ def _samples(groups: list[Group]) -> list[dict[str, Any]]:
     return [
         {
             "prompt": episode.messages[-2]["content"],
+            "turns": len(episode.turns),
             "reply": episode.messages[-1]["content"],
             "outcome": episode.outcome,
             "extracted": logged(episode.extra, "extracted"),
@@ -75,25 +87,40 @@ def _training_seconds(inputs: Inputs, policy: Policy, group: Group) -> float:
     return (perf_counter() - started) * (4 / 3 if inputs.objective.kl else 1)
 
 
-def check(inputs: Inputs) -> dict[str, Any]:
-    config, plan, memory = inputs.config, inputs.plan, _memory(inputs)
-    batch = plan.batch(Position())
-    sample = replace(batch, assignments=batch.assignments[:_GROUPS])
-    policy = Policy.load(inputs)
+def check(inputs: Inputs, folder: Path) -> dict[str, Any]:
+    config, plan, free, tokens = (
+        inputs.config,
+        inputs.plan,
+        inputs.device.free_bytes(),
+        _longest_reply(inputs),
+    )
+    memory, batch = _memory(inputs, tokens, free), plan.batch(Position())
+    # Outside models and episode functions cost time and money.
+    count = _COSTLY_GROUPS if inputs.rewards.episode or config.outside else _GROUPS
+    sample = replace(batch, assignments=batch.assignments[:count])
+    policy = Policy.load(inputs, folder)
+    policy.sampler.submit(SamplerRequest(inputs.chat.encode(inputs.first_prompt)[:2], 2, 1.0, 0, 0))
+    while policy.sampler.step():  # kernels compile on their first call
+        pass
     with closing(policy.runner):
         rollouts, started = Rollouts(inputs, policy), perf_counter()
-        groups = rollouts.run(sample.assignments, 0, TrainerState(0, plan.steps))
+        conditions = rollouts.conditions(0, plan.state(Position()))
+        groups = policy.runner.run(sample.assignments, conditions)
         sampling = (perf_counter() - started) / len(groups)
-    rollouts.review(sample, {1: groups})
+        spent = sum(policy.runner.outside.ledger.spent.values())
+        rollouts.review(sample, {1: groups})
+        canaries = send_canaries(inputs, policy.runner, sample.assignments, groups, conditions)
+    episodes = [episode for group in groups for episode in group.episodes]
+    branches = [branch for episode in episodes for branch in episode.branches()]
+    memory = _memory(inputs, max([tokens, *(len(branch.tokens) for branch in branches)]), free)
     metrics = episode_metrics(groups, 0)
     step_groups = config.rollout.prompts / config.train.updates_per_batch
     step = step_groups * (sampling + _training_seconds(inputs, policy, groups[0]))
     evaluations = 1 + (math.ceil(plan.steps / config.eval.every) if config.eval.every else 1)
     evaluated = evaluations * len(inputs.task.held_out) * config.eval.samples / config.rollout.group_size
-    episodes = [episode for group in groups for episode in group.episodes]
     return {
         "problems": inputs.record()["problems"],
-        "prompt": inputs.chat.prompt_text(sample.assignments[0].problem),
+        "prompt": inputs.chat.decode(branches[0].tokens[: branches[0].sampled[0]], True) if branches else "",
         "samples": _samples(groups),
         "episodes": len(episodes),
         "verdicts": dict(Counter(_verdict(episode).partition(":")[0] for episode in episodes).most_common(8)),
@@ -105,4 +132,7 @@ def check(inputs: Inputs) -> dict[str, Any]:
         "step_seconds": step,
         "run_seconds": step * plan.steps + evaluated * sampling,
         "memory": memory,
+        "spent_usd": sum(policy.runner.outside.ledger.spent.values()),
+        "run_usd": spent / len(groups) * (step_groups * plan.steps + evaluated),
+        "canaries": canaries,
     }

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from groupwise.episodes import Group
@@ -54,16 +55,20 @@ def _paired(scores: Scores, baseline: Scores, name: str) -> dict[str, Any]:
     }
 
 
-def _evaluate(inputs: Inputs) -> tuple[dict[str, Any], list[Group]]:
+def _evaluate(inputs: Inputs, folder: Path, phase: str) -> tuple[dict[str, Any], list[Group]]:
     state = TrainerState(
         inputs.lineage.runs[-1].get("step", 0) if inputs.lineage.runs else 0, inputs.plan.steps
     )
-    policy = Policy.load(inputs)
+    policy = Policy.load(inputs, folder)
     with closing(policy.runner):
-        return evaluate(policy.runner, inputs.task.held_out, inputs.config.eval, inputs.rewards, 0, state)
+        return evaluate(
+            policy.runner, inputs.task.held_out, inputs.config.eval, inputs.rewards, 0, state, phase
+        )
 
 
-def compare(request: Request, models: Sequence[str]) -> list[tuple[dict[str, Any], list[Group]]]:
+def compare(
+    request: Request, models: Sequence[str], folder: Path
+) -> list[tuple[dict[str, Any], list[Group]]]:
     """Each model's summary and episodes. The first model is the baseline of the paired differences."""
     checked = [
         _inputs_for(request, name) for name in models
@@ -72,7 +77,7 @@ def compare(request: Request, models: Sequence[str]) -> list[tuple[dict[str, Any
         raise UsageError("There are no held-out problems. Set task.eval_data, task.holdout or eval.problems.")
     results: list[tuple[dict[str, Any], list[Group]]] = []
     for name, inputs in zip(models, checked, strict=True):
-        summary, groups = _evaluate(inputs)
+        summary, groups = _evaluate(inputs, folder, f"model-{len(results) + 1}")
         gc.collect()  # a model's layers refer to themselves, and the next model needs their memory
         scores = scores_by_problem(summary)
         figures = {

@@ -7,12 +7,14 @@ from typing import Any
 
 from groupwise.config.schema import EvalConfig
 from groupwise.episodes import Episode, Group, Problem
+from groupwise.errors import UsageError, suggest
 from groupwise.figures import mean
 from groupwise.rewards.confidence import calibration
-from groupwise.rewards.reward import TrainerState
+from groupwise.rewards.reward import OWN_SCORE, TrainerState
 from groupwise.rewards.selection import Rewards
+from groupwise.rollout.assignment import Assignment, Conditions
 from groupwise.rollout.censoring import describe_censored
-from groupwise.rollout.runner import Assignment, Conditions, Runner
+from groupwise.rollout.runner import Runner
 from groupwise.training.metrics import reward_names
 
 log = logging.getLogger(__name__)
@@ -25,18 +27,42 @@ def evaluate(
     rewards: Rewards,
     version: int,
     state: TrainerState,
+    phase: str | None = None,
 ) -> tuple[dict[str, Any], list[Group]]:
     """Every evaluation uses the same random numbers. A censored episode gets one more try."""
     assignments = [Assignment(index, problem, ("eval",)) for index, problem in enumerate(problems)]
-    conditions = Conditions(settings.samples, settings.temperature, version, rewards.evaluation, state)
+    phase = phase or f"eval-step-{state.global_step}"
+    conditions = Conditions(
+        phase,
+        settings.samples,
+        settings.temperature,
+        version,
+        rewards.evaluation,
+        state,
+        rewards.episode,
+        rewards.metric,
+    )
     groups = runner.run(assignments, conditions)
     failed = [assignments[group.id] for group in groups if len(group.scored) < len(group.episodes)]
-    for again in runner.run(failed, conditions):
+    for again in runner.run(failed, replace(conditions, phase=f"{phase}/again")):
         pairs = zip(groups[again.id].episodes, again.episodes, strict=True)
         groups[again.id] = replace(again, episodes=tuple(new if old.censored else old for old, new in pairs))
     if causes := describe_censored(episode for group in groups for episode in group.episodes):
         log.warning("Held-out episodes were censored twice and are left out of the score: %s.", causes)
-    return summarise(groups, rewards.metric, state.global_step), groups
+    return summarise(groups, _metric(groups, rewards), state.global_step), groups
+
+
+def _metric(groups: Sequence[Group], rewards: Rewards) -> str | None:
+    """Only the episodes show which scores an episode function returns."""
+    scored = [episode for group in groups for episode in group.scored if not episode.was_cut_short]
+    returned = [name for episode in scored for name in episode.returned]
+    named = [reward.name for reward in rewards.evaluation]
+    if rewards.metric and scored and rewards.metric not in (*returned, *named):
+        choices = dict.fromkeys([*returned, *named])
+        raise UsageError(
+            f'eval.metric: no episode has a score "{rewards.metric}". {suggest(rewards.metric, choices)}'
+        )
+    return rewards.metric or next(iter([*returned, *named, OWN_SCORE]))
 
 
 def summarise(groups: Sequence[Group], metric: str | None, step: int) -> dict[str, Any]:
@@ -44,7 +70,8 @@ def summarise(groups: Sequence[Group], metric: str | None, step: int) -> dict[st
     scored = [episode for episode in episodes if not episode.censored]
 
     def score(episode: Episode, if_censored: float | None = None) -> float | None:
-        return if_censored if episode.censored else episode.rewards.get(metric or "")
+        value = episode.rewards.get(metric or "")
+        return if_censored if episode.censored else 0.0 if value is None and episode.was_cut_short else value
 
     def accuracy(if_censored: float | None) -> float | None:
         return mean(mean(score(episode, if_censored) for episode in group.episodes) for group in groups)

@@ -6,15 +6,17 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from groupwise.episodes import Group, Problem
+from groupwise.figures import mean
 from groupwise.objective.advantages import with_advantages
 from groupwise.rewards.reward import TrainerState
-from groupwise.rollout.censoring import CensorWatch, describe_censored
-from groupwise.rollout.runner import Assignment, Conditions
-from groupwise.training.advice import first_batch_warnings
+from groupwise.rollout.assignment import Conditions
+from groupwise.rollout.censoring import CensorWatch, LengthWatch, describe_censored
+from groupwise.rollout.runner import Pending
+from groupwise.training.advice import check_returned_scores, first_batch_warnings
 from groupwise.training.evaluation import evaluate
 from groupwise.training.inputs import Inputs
 from groupwise.training.metrics import episode_metrics
-from groupwise.training.plan import Batch
+from groupwise.training.plan import Batch, Position
 from groupwise.training.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -23,7 +25,7 @@ log = logging.getLogger(__name__)
 class Experience(Protocol):
     memory: Any  # what a checkpoint must keep of it, as JSON
 
-    def gather(self, batch: Batch, state: TrainerState) -> dict[int, Sequence[Group]]:
+    def gather(self, batch: Batch, position: Position) -> dict[int, Sequence[Group]]:
         """The groups of each of the batch's steps, with advantages."""
 
     def review(self, batch: Batch, steps: Mapping[int, Sequence[Group]]) -> None:
@@ -42,6 +44,8 @@ class Rollouts:
     def __init__(self, inputs: Inputs, policy: Policy) -> None:
         self._inputs, self._config, self._runner = inputs, inputs.config, policy.runner
         self._censoring = CensorWatch(inputs.config.rollout.max_censored)
+        self._versions, self._lengths = policy.versions, LengthWatch()
+        self._in_flight: dict[int, Pending] = {}  # by batch
 
     @property
     def memory(self) -> Any:
@@ -51,34 +55,58 @@ class Rollouts:
     def memory(self, recent: Any) -> None:
         self._censoring.recent.extend(map(tuple, recent))
 
-    def run(self, assignments: Sequence[Assignment], version: int, state: TrainerState) -> list[Group]:
-        rollout, rewards = self._config.rollout, self._inputs.rewards.training
-        conditions = Conditions(rollout.group_size, rollout.temperature, version, rewards, state)
+    def conditions(self, batch: int, state: TrainerState) -> Conditions:
+        rollout, rewards, version = (
+            self._config.rollout,
+            self._inputs.rewards,
+            self._versions.for_batch(batch),
+        )
+        phase = f"batch-{batch:06}"
+        return Conditions(
+            phase, rollout.group_size, rollout.temperature, version, rewards.training, state, rewards.episode
+        )
+
+    def _finish(self, pending: Pending) -> list[Group]:
         return [
-            with_advantages(group, self._config.objective.advantage)
-            for group in self._runner.run(assignments, conditions)
+            with_advantages(group, self._config.objective.advantage) for group in self._runner.finish(pending)
         ]
 
-    def gather(self, batch: Batch, state: TrainerState) -> dict[int, Sequence[Group]]:
-        slots = [[group] for group in self.run(batch.assignments, batch.index, state)]
+    def gather(self, batch: Batch, position: Position) -> dict[int, Sequence[Group]]:
+        """It also starts the batches after it, as far as the lag allows."""
+        plan, runner = self._inputs.plan, self._runner
+        for later, state in plan.ahead(position, 1 + self._config.rollout.max_lag):
+            if later.index not in self._in_flight:
+                self._in_flight[later.index] = runner.start(
+                    later.assignments, self.conditions(later.index, state)
+                )
+        slots = [[group] for group in self._finish(self._in_flight.pop(batch.index))]
+        conditions = self.conditions(batch.index, plan.state(position))
         for refill_round in range(1, self._config.rollout.refill + 1):
             tied = [index for index, slot in enumerate(slots) if slot[-1].tied]
-            others = [self._inputs.plan.replacement(batch.assignments[index], refill_round) for index in tied]
-            for index, group in zip(tied, self.run(others, batch.index, state), strict=True):
+            others = [plan.replacement(batch.assignments[index], refill_round) for index in tied]
+            for index, group in zip(tied, self._finish(runner.start(others, conditions)), strict=True):
                 slots[index][-1:] = replace(slots[index][-1], replaced=True), group
         return batch.steps(slots)
 
     def review(self, batch: Batch, steps: Mapping[int, Sequence[Group]]) -> None:
         groups = [group for members in steps.values() for group in members]
+        episodes = [episode for group in groups for episode in group.episodes]
+        if batch.index == 0:
+            check_returned_scores(episodes, self._inputs.rewards)
         self._censoring.observe(groups)
-        if causes := describe_censored(episode for group in groups for episode in group.episodes):
+        if causes := describe_censored(episodes):
             log.warning("Censored in batch %d: %s.", batch.index, causes)
-        for warning in first_batch_warnings(groups, self._config) if batch.index == 0 else ():
+        warnings = first_batch_warnings(groups, self._config) if batch.index == 0 else ()
+        for warning in filter(None, [*warnings, self._lengths.warning(episodes)]):
             log.warning("%s", warning)
 
     def metrics(self, groups: Sequence[Group], version: int) -> dict[str, float | None]:
         refilled = {"refill/replaced_groups": sum(group.replaced for group in groups)}
-        return episode_metrics(groups, version) | (refilled if self._config.rollout.refill else {})
+        turns = {
+            "episodes/mean_turns": mean(len(episode.turns) for group in groups for episode in group.scored)
+        }
+        metrics = episode_metrics(groups, version) | (turns if self._inputs.rewards.episode else {})
+        return metrics | (refilled if self._config.rollout.refill else {})
 
     def evaluate(
         self, problems: Sequence[Problem], version: int, state: TrainerState

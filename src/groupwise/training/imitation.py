@@ -11,7 +11,7 @@ from groupwise.tasks.demonstrations import Teacher
 from groupwise.training.evaluation import evaluate, summarise
 from groupwise.training.inputs import Inputs
 from groupwise.training.learner import Learner
-from groupwise.training.plan import Batch
+from groupwise.training.plan import Batch, Position
 from groupwise.training.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Imitation:
             return Episode(problem, 0, (), (), "completed").censor("unscored", f"{problem.place}: {error}")
         return Episode(problem, 0, tuple(turns), tuple(messages), "completed", advantage=1.0)
 
-    def gather(self, batch: Batch, state: TrainerState) -> dict[int, Sequence[Group]]:
+    def gather(self, batch: Batch, position: Position) -> dict[int, Sequence[Group]]:
         return batch.steps(
             [[Group(item.group, (self._episode(item.problem),))] for item in batch.assignments]
         )

@@ -21,10 +21,11 @@ from groupwise.model.loading import ModelSource, context_tokens
 from groupwise.objective.objective import Objective
 from groupwise.objective.selection import UserSurrogate
 from groupwise.rewards.answers.reasoning import opens_reasoning
+from groupwise.rewards.judge import Judge
 from groupwise.rewards.selection import Rewards
 from groupwise.runs.lineage import Lineage
 from groupwise.tasks.demonstrations import Teacher
-from groupwise.tasks.problems import family, question
+from groupwise.tasks.problems import family, prompt_question, question
 from groupwise.tasks.split import split_key
 from groupwise.tasks.task import Task, content_hash
 from groupwise.training.plan import Plan
@@ -99,6 +100,8 @@ class Inputs:
     def _fitting(self) -> Task:
         """The problems that leave room for a reply. A prompt is never cut."""
         chat, limit, teacher = self.chat, self.context_tokens, self.teacher
+        if self.rewards.episode:  # which makes prompts of its own
+            return self.task
         overhead = len(chat.encode(chat.prompt_text(replace(self.task.train[0], prompt="?"))))
 
         def fault(problem: Problem) -> str | None:
@@ -126,20 +129,31 @@ class Inputs:
 
     def _warn(self) -> None:
         first, held_out = self.task.train[0], self.task.held_out
-        text = self.chat.prompt_text(first)  # a template that refuses the data should do so now
+        text = self.first_prompt  # a template that refuses the data should do so now
         if opens_reasoning(first.prompt) and not opens_reasoning(text):
             log.warning(
                 "The prompts end in <think>, but the chat template closes the turn after it. "
                 "Set task.chat = false to have the model go on from there."
             )
         key = split_key(self.task.train)
-        if seen := sum(key(problem) in self.lineage.problem_ids for problem in held_out):
+        ids = self.lineage.problem_ids
+        by_prompt = self.rewards.episode and any(run.get("kind") == "sft" for run in self.lineage.runs)
+        if seen := sum(
+            bool(key(item) in ids or (by_prompt and prompt_question(item) in ids)) for item in held_out
+        ):
             log.warning(
                 "%d of the %d held-out problems were in the warm start's training data, so the score "
                 "is too good. Give both runs the same task, task.holdout and task.split_seed.",
                 seen,
                 len(held_out),
             )
+
+    @cached_property
+    def first_prompt(self) -> str:
+        problem = self.task.train[0]
+        if self.rewards.episode:
+            return self.chat.context_text(self.chat.messages(problem), None)
+        return self.chat.prompt_text(problem)
 
     @cached_property
     def plan(self) -> Plan:
@@ -169,12 +183,17 @@ class Inputs:
             "data": self._hashes["data"],
         }
         ids = (key(problem) for problem in self.task.train for key in (question, family))
-        return self.lineage.after(entry, ids, model.thinking)
+        return self.lineage.after(entry, ids, self.chat.thinking)
 
     @cached_property
     def _hashes(self) -> dict[str, str | None]:
         rewards = (reward for reward in self.rewards.evaluation if not reward.is_built_in)
         code = {f"rewards.{reward.name}": code_hash(reward.function) for reward in rewards}
+        for reward in self.rewards.evaluation:
+            if isinstance(reward.function, Judge):
+                code[f"rewards.{reward.name}"] = reward.function.hash
+        if self.rewards.episode:
+            code["task.episode"] = code_hash(self.rewards.episode)
         if isinstance(surrogate := self.objective.surrogates[self.objective.chosen], UserSurrogate):
             code["objective.surrogate"] = code_hash(surrogate.function)
         template = hashlib.sha256(repr(self.source.tokenizer.chat_template).encode()).hexdigest()

@@ -9,8 +9,7 @@ from typing import Any
 from groupwise.episodes import Group
 from groupwise.interrupts import Interrupts
 from groupwise.model.weights import Snapshot
-from groupwise.rewards.reward import TrainerState
-from groupwise.runs.checkpoints import OPTIMISER, Checkpoint
+from groupwise.runs.checkpoints import EARLIER_VERSIONS, OPTIMISER, Checkpoint
 from groupwise.training.experience import Experience, Rollouts
 from groupwise.training.imitation import Imitation
 from groupwise.training.inputs import Inputs
@@ -53,7 +52,7 @@ class Trainer:
         self._evaluate_if_due()
         while self.position.step < self._plan.steps:
             batch, started = self._plan.batch(self.position), perf_counter()
-            steps = self._experience.gather(batch, self._state())
+            steps = self._experience.gather(batch, self.position)
             self._writer.add_rollouts(batch.index, steps)
             self._experience.review(batch, steps)
             sampling_seconds = (perf_counter() - started) / len(steps)
@@ -65,9 +64,6 @@ class Trainer:
                 self.save_checkpoint()
             self._evaluate_if_due()
 
-    def _state(self) -> TrainerState:
-        return TrainerState(self.position.step, self._plan.steps, self._plan.epoch(self.position))
-
     def _learn(self, batch: Batch, groups: Sequence[Group], sampling_seconds: float) -> None:
         self._interrupts.check()
         started, step = perf_counter(), self.position.step + 1
@@ -75,6 +71,8 @@ class Trainer:
         learned = self._learner.accumulate(episodes, batch.index if step == batch.first_step else None)
         with self._interrupts.held():
             self._boundary = None
+            if step == batch.first_step:
+                self._policy.versions.keep_current()
             learned |= self._learner.apply(self._plan.learning_rate(step))
             self.position = batch.advance(self.position, total_tokens(groups))
             training_seconds = perf_counter() - started
@@ -99,7 +97,7 @@ class Trainer:
         is_due = step in (0, self._plan.steps) or (self._boundary and self._boundary["evaluate"])
         if problems and is_due and not self._writer.has_evaluation(step):
             self._reporting.add_evaluation(
-                *self._experience.evaluate(problems, self.position.batch, self._state())
+                *self._experience.evaluate(problems, self.position.batch, self._plan.state(self.position))
             )
 
     def _mark_boundary(self, batch: Batch) -> None:
@@ -116,11 +114,12 @@ class Trainer:
         self.position = Position(**state["position"])
         self._learner.optimiser.restore(checkpoint.folder / OPTIMISER, state["optimiser"])
         self._experience.memory = state["experience"]
+        self._policy.versions.restore(checkpoint.folder / EARLIER_VERSIONS)
         self._policy.sampler.publish(self.position.batch)
 
     def _save_weights(self, folder: Path) -> None:
-        if self._reference:
-            self._reference.leave()  # an interrupt may have cut that short
+        for swapped in filter(None, [self._reference, self._policy.versions]):
+            swapped.leave()  # an interrupt may have cut that short
         self._policy.weights.save(folder)
         self._inputs.lineage_after(self._writer.folder, self.position.step).write(folder)
 
@@ -130,6 +129,7 @@ class Trainer:
         def save(folder: Path) -> None:
             self._save_weights(folder)
             self._learner.optimiser.save(folder / OPTIMISER)
+            self._policy.versions.save(folder / EARLIER_VERSIONS)
 
         if self._boundary and self.saved_step < self.position.step:
             with self._interrupts.held():

@@ -14,15 +14,15 @@ _FP32 = 4
 _PROGRAM_BYTES = 700_000_000
 
 
-def estimate_memory(inputs: Inputs, prompt_tokens: int) -> dict[str, int]:
-    """Bytes by part, for replies of full length. The KV cache is apart: it shrinks to fit, and is freed."""
+def estimate_memory(inputs: Inputs, episode_tokens: int) -> dict[str, int]:
+    """Bytes by part, for episodes of that length. The KV cache is apart: it shrinks to fit, and is freed."""
     config, shape = inputs.config, inputs.source.config.get_text_config()
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(inputs.source.config)
         if config.model.lora:
             with_adapter(model, replace(inputs.source, adapter=None), 0)
     trained = sum(value.numel() for value in trainable(model).values())
-    longest = min(inputs.context_tokens, prompt_tokens + config.rollout.max_tokens)
+    longest = min(inputs.context_tokens, episode_tokens)
     episodes = config.rollout.prompts * config.rollout.group_size
     tokens = min(config.train.micro_batch_tokens, episodes * longest // config.train.updates_per_batch)
     inner = getattr(shape, "intermediate_size", None) or 4 * shape.hidden_size
@@ -34,6 +34,7 @@ def estimate_memory(inputs: Inputs, prompt_tokens: int) -> dict[str, int]:
         "weights": _FP32 * sum(value.numel() for value in model.parameters()),
         "gradients_and_optimiser": 3 * _FP32 * trained,
         "reference": _FP32 * trained if config.objective.kl else 0,
+        "earlier_versions": _FP32 * trained * config.rollout.max_lag,
         "activations": max(tokens * layers * layer, checkpointed),
         "logits": _FP32 * min(CHUNK_LOGITS, max(tokens, longest) * shape.vocab_size),
         "program": _PROGRAM_BYTES,

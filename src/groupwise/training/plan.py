@@ -1,12 +1,13 @@
 """Which problems each batch has, how it is cut into steps, and their learning rates: pure functions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from groupwise.config.schema import Config
 from groupwise.episodes import Group, Problem
-from groupwise.rollout.runner import Assignment
+from groupwise.rewards.reward import TrainerState
+from groupwise.rollout.assignment import Assignment
 from groupwise.tasks.order import ProblemStream
 
 # A replacement's group id is that of the group it stands in for, plus so much for each round.
@@ -72,6 +73,17 @@ class Plan:
             problem, epoch = self._stream.at(place)
             assignments.append(Assignment(place, problem, ("train", epoch)))
         return Batch(after.batch, after.step + 1, cuts, assignments)
+
+    def state(self, position: Position) -> TrainerState:
+        return TrainerState(position.step, self.steps, self.epoch(position))
+
+    def ahead(self, position: Position, count: int) -> Iterator[tuple[Batch, TrainerState]]:
+        """The next so many batches, each with the state that it will be trained in."""
+        for _ in range(count):
+            if position.step < self.steps:
+                batch = self.batch(position)
+                yield batch, self.state(position)
+                position = Position(batch.last_step, batch.index + 1, position.problems + batch.cuts[-1])
 
     def replacement(self, tied: Assignment, refill_round: int) -> Assignment:
         problem = self._stream.replacement(tied.group, refill_round, self._prompts)

@@ -78,8 +78,9 @@ class Progress(Messages):
         ]
         line = "  ".join(filter(None, parts))
         log.info("%s", line, extra={"on_display": True})
-        if "reward" in row and monotonic() - self._sampled_at > _SAMPLE_SECONDS:
-            episode, self._sampled_at = episodes[0], monotonic()
+        episode = next((episode for episode in episodes if len(episode.messages) > 1), None)
+        if episode and "reward" in row and monotonic() - self._sampled_at > _SAMPLE_SECONDS:
+            self._sampled_at = monotonic()
             prompt, reply = (excerpt(message["content"], 160) for message in episode.messages[-2:])
             self._sample = f"sample: {prompt} -> {reply} (reward {figure(episode.reward, 'g')})"
             log.info("%s", self._sample, extra={"on_display": True})

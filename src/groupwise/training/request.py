@@ -1,16 +1,30 @@
 """The part of a command's input that can be read and checked without torch, which takes seconds to import."""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from groupwise.config.schema import Config
 from groupwise.episodes import Problem
+from groupwise.errors import UsageError
+from groupwise.outside.keys import api_key
 from groupwise.rewards.maths import gold_fault
 from groupwise.rewards.selection import Functions, Rewards, select_rewards
 from groupwise.tasks.demonstrations import Teacher
 from groupwise.tasks.task import Rows, Task, load_task
+from groupwise.usercode import function_name, load_function
 
 Kind = Literal["train", "sft"]
+
+
+def _check_episode(function: Callable[..., Any]) -> None:
+    try:
+        inspect.signature(function).bind("problem", "rollout")
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"task.episode: {function!r:.80} should be an async function of (problem, rollout)."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -28,12 +42,24 @@ class Request:
         data: Rows | None = None,
         eval_data: Rows | None = None,
         functions: Functions = (),
+        episode: Callable[..., Any] | None = None,
     ) -> Self:
-        task = load_task(config.task, data, eval_data, whole_chats=kind == "sft")
+        if kind == "train" and config.task.episode and not episode:
+            episode = load_function(config.task.episode, "task.episode")
+        if episode:
+            _check_episode(episode)
+        settings = config.task.model_copy(update={"episode": episode and function_name(episode)})
+        task = load_task(settings, data, eval_data, whole_chats=kind == "sft")
         task = replace(task, held_out=task.held_out[: config.eval.problems])
         rewards = Rewards((), (), None)
-        if kind == "train" or config.rewards or functions or task.grader or config.eval.metric:
-            rewards = select_rewards(config, functions, task.grader, task.columns)
+        # The rewards of an episode function cannot grade the single replies that SFT evaluates.
+        is_gradable = (
+            config.rewards or functions or task.grader or config.eval.metric
+        ) and not config.task.episode
+        if kind == "train" or is_gradable:
+            rewards = select_rewards(config, functions, task.grader, task.columns, episode)
+            for name, table in config.outside.items():
+                api_key(name, table)
         if rewards.compare_answers and "answer" in task.columns:
             mend = "Is task.answer_column the right one? For answers in prose, write a reward of your own."
             task = task.skipping(

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from groupwise.errors import RunError, UsageError, first_line
+from groupwise.errors import BudgetError, RunError, UsageError, first_line
 from groupwise.interrupts import Interrupts, Terminated
 from groupwise.runs.changes import find_changes, refuse_changes
 from groupwise.runs.checkpoints import Checkpoint, newest_whole
+from groupwise.runs.files import now
 from groupwise.runs.launch_log import LaunchLog
-from groupwise.runs.writer import RunWriter, now
+from groupwise.runs.writer import RunWriter
 from groupwise.training.inputs import Inputs
 from groupwise.training.loop import Trainer
 from groupwise.training.policy import Policy
@@ -40,7 +41,7 @@ class Session:
         self._has_begun = False
 
     def launch(self, launch_log: LaunchLog, accept_changes: bool) -> None:
-        """Ctrl-C ends the run quietly. Any other exception is recorded and raised again."""
+        """Ctrl-C and a budget end the run quietly. Any other exception is recorded and raised again."""
         writer, record, checkpoint = self._writer, self._inputs.record(), None
         if not writer.is_new:
             checkpoint = self._resume(record, accept_changes)
@@ -53,7 +54,7 @@ class Session:
             except BaseException as error:
                 with self._interrupts.held():
                     self._end_early(error)
-                if isinstance(error, Terminated) or not isinstance(error, KeyboardInterrupt):
+                if isinstance(error, Terminated) or not isinstance(error, KeyboardInterrupt | BudgetError):
                     raise
 
     def _resume(self, record: dict[str, Any], accept_changes: bool) -> Checkpoint | None:
@@ -90,7 +91,7 @@ class Session:
         if writer.is_new:
             self._begin(record, launch_log)
         policy, reporting = (
-            Policy.load(inputs),
+            Policy.load(inputs, writer.folder),
             Reporting(inputs.config, writer, self._progress, self._on_step),
         )
         with closing(policy.runner), closing(reporting):
@@ -119,11 +120,14 @@ class Session:
             return
         trainer, writer = self._trainer, self._writer
         step = trainer.position.step if trainer else 0
-        if isinstance(error, UsageError) and writer.is_new and not step:
-            writer.discard()  # nothing was learnt, and the mended command should find its folder free
+        if isinstance(error, UsageError) and writer.is_new and not step and not writer.spent():
+            writer.discard()  # nothing was learnt or paid, and the mended command should find its folder free
             return
         interrupted = isinstance(error, KeyboardInterrupt)
-        if not interrupted:
+        status = "interrupted" if interrupted else "stopped" if isinstance(error, BudgetError) else "failed"
+        if status == "stopped":
+            log.warning("%s", error)
+        elif status == "failed":
             log.error("The run failed.", exc_info=error, extra={"file_only": True})
         try:
             if trainer and step:
@@ -132,9 +136,7 @@ class Session:
         except RunError as failure:
             log.warning("%s", failure)
         with suppress(RunError):  # the first error matters more
-            writer.finish(
-                "interrupted" if interrupted else "failed", None if interrupted else first_line(error)
-            )
+            writer.finish(status, None if interrupted else first_line(error))
         saved = trainer.saved_step if trainer else 0
         log.warning(
             "%s after step %d. --resume goes on%s.",

@@ -43,3 +43,11 @@ def outside_reasoning(text: str, inside: bool) -> str | None:
             parts.append(text[start : tag.start()])
         inside, start = not tag[1], tag.end()
     return None if inside else "\n".join([*parts, text[start:]])
+
+
+def split_reasoning(text: str, inside: bool) -> tuple[str, str]:
+    """The reasoning that a reply starts with, and what it says after that."""
+    if not inside and not text.lstrip().startswith("<think>"):
+        return "", text
+    thought, _, said = text.partition("</think>")
+    return thought.lstrip().removeprefix("<think>").strip(), said.lstrip()

@@ -1,0 +1,47 @@
+"""The policy's weights by version: the live ones, and copies of those that lagging batches still need."""
+
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from groupwise.model.weights import Snapshot
+
+
+class Versions:
+    def __init__(self, model: nn.Module, max_lag: int = 0) -> None:
+        self._model, self.max_lag = model, max_lag
+        self._kept: dict[int, Snapshot] = {}
+        self.current = 0
+
+    def __contains__(self, version: int) -> bool:
+        return version == self.current or version in self._kept
+
+    def for_batch(self, batch: int) -> int:
+        """A resume may have raised the lag, and then the oldest that was kept has to do."""
+        return max(batch - self.max_lag, min(self._kept, default=self.current))
+
+    def keep_current(self) -> None:
+        """Before the first step of a batch. That batch is sampled, so its version is needed no longer."""
+        self._kept = {
+            version: kept for version, kept in self._kept.items() if version > self.current - self.max_lag
+        }
+        if self.max_lag:
+            self._kept[self.current] = Snapshot(self._model)
+
+    def using(self, version: int) -> AbstractContextManager[None]:
+        return nullcontext() if version == self.current else self._kept[version].in_place()
+
+    def leave(self) -> None:
+        for snapshot in self._kept.values():
+            snapshot.leave()
+
+    def save(self, folder: Path) -> None:
+        for version, snapshot in self._kept.items():
+            folder.mkdir(exist_ok=True)
+            save_file(snapshot.values, folder / f"{version}.safetensors")
+
+    def restore(self, folder: Path) -> None:
+        for path in folder.glob("*.safetensors"):
+            self._kept[int(path.stem)] = Snapshot(self._model, load_file(path))

@@ -1,0 +1,1 @@
+"""Models that are asked but never trained, over the OpenAI-compatible API, and what they cost."""

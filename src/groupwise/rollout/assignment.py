@@ -1,0 +1,59 @@
+"""What the runner is asked to run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from groupwise.episodes import Problem
+from groupwise.randomness import stream_key
+from groupwise.rewards.reward import Reward, TrainerState
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One group to run."""
+
+    group: int
+    problem: Problem
+    labels: tuple[int | str, ...]  # with the problem, they choose its random numbers: phase and epoch
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What the groups of a batch have in common."""
+
+    phase: str  # names it in the ledger, and its episodes' folder
+    samples: int
+    temperature: float
+    version: int
+    rewards: Sequence[Reward]
+    state: TrainerState
+    episode: Callable[..., Any] | None = None  # the user's function; without one, an episode is one reply
+    metric: str | None = None  # a reward that is measured even where it does not count
+    timeout: float | None = None  # for rewards, in place of the config's
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One episode to run."""
+
+    assignment: Assignment
+    conditions: Conditions
+    sample: int
+
+    def __str__(self) -> str:
+        return f"{self.conditions.phase}, problem {self.assignment.problem.id}, sample {self.sample}"
+
+    @property
+    def names(self) -> dict[str, Any]:
+        """Its columns in the ledger."""
+        group, problem = self.assignment.group, self.assignment.problem
+        return {
+            "phase": self.conditions.phase,
+            "group": group,
+            "problem_id": problem.id,
+            "sample": self.sample,
+        }
+
+    def key(self, seed: int, turn: int) -> int:
+        return stream_key(seed, *self.assignment.labels, self.assignment.problem.id, self.sample, turn)

@@ -1,0 +1,73 @@
+"""Saying what a run is waiting for, when nothing has moved for a while."""
+
+import logging
+import sysconfig
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic
+from traceback import FrameSummary
+
+from groupwise.clock import Clock
+
+log = logging.getLogger(__name__)
+
+_NAMED = 3
+_NOT_USERS = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    name: str
+    clock: Clock
+    stack: Callable[[], Sequence[FrameSummary]] = list
+
+    def __str__(self) -> str:
+        frames = [frame for frame in self.stack() if not frame.filename.startswith(_NOT_USERS)]
+        place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+        return (
+            f"{self.name}{place} ({'in a queue' if self.clock.is_stopped else f'{self.clock.seconds:.0f} s'})"
+        )
+
+
+class Watchdog:
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._moved = seconds, monotonic()
+        self._work: dict[Work, None] = {}
+
+    def tick(self) -> None:
+        self._moved = monotonic()
+
+    @contextmanager
+    def following(self, work: Work) -> Iterator[None]:
+        self._work[work] = None
+        try:
+            yield
+        finally:
+            del self._work[work]
+            self.tick()
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        """While the run waits for episodes. It has a thread, because the model's may be what is stuck."""
+        ended = threading.Event()
+        self.tick()
+        threading.Thread(target=self._watch, args=[ended], name="groupwise-watchdog", daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
+
+    def _watch(self, ended: threading.Event) -> None:
+        while not ended.wait(self._seconds / 4):
+            if (still := monotonic() - self._moved) < self._seconds:
+                continue
+            self._seconds *= 2  # a run whose episodes are simply slow hears of it only a few times
+            work = sorted(self._work.copy(), key=lambda item: (item.clock.is_stopped, -item.clock.seconds))
+            named = [*map(str, work[:_NAMED]), *[f"{len(work) - _NAMED} more"] * (len(work) > _NAMED)]
+            mend = " No rollout.timeout is set to end that." * any(item.clock.is_endless for item in work)
+            log.warning(
+                "No progress for %.0f s. Waiting for %s.%s", still, "; ".join(named) or "the sampler", mend
+            )
