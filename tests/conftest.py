@@ -86,3 +86,10 @@ def serve():
     """Starts scripted servers for one test."""
     with ExitStack() as stack:
         yield lambda script: stack.enter_context(serving(script))
+
+
+@pytest.fixture(autouse=True)
+def _no_report_unless_asked(request, monkeypatch):
+    """Drawing it would take longer than most of these runs do."""
+    if not request.node.get_closest_marker("report"):
+        monkeypatch.setattr("groupwise.training.session.leave_report", lambda _: None)

@@ -14,8 +14,8 @@ class RunError(RuntimeError):
     """The work failed. If users' code is the cause, its exception is `__cause__`."""
 
 
-class BudgetError(RunError):
-    """A budget is used up. The run stops, and can be resumed under a larger one."""
+class StopError(RunError):
+    """A limit that the user set, such as a budget, ends the run. It can be resumed."""
 
 
 class Truncated(BaseException):

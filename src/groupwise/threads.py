@@ -1,8 +1,10 @@
 """Daemon threads for users' code, which may hang for ever and must not keep the process alive."""
 
 import asyncio
+import atexit
 import ctypes
 import inspect
+import os
 import sys
 import threading
 import traceback
@@ -14,13 +16,14 @@ from functools import partial
 from queue import SimpleQueue
 from time import monotonic
 from traceback import FrameSummary
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 Result = TypeVar("Result")
 
 _USER_THREAD = "groupwise-user-code"
 # So long a cancelled call may keep its loop from hearing of that.
 _GRACE_SECONDS = 1.0
+_EXIT_SECONDS = 2.0
 
 
 def settle(future: Future[Result], job: Callable[[], Result]) -> None:
@@ -65,15 +68,26 @@ def new_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def user_code_ends(seconds: float) -> bool:
-    """Wait at most so long for all of it."""
+def leave(status: int | str | None) -> NoReturn:
+    """End the program, even though Python waits for any executor in which abandoned code is stuck."""
+    past_threads = threading.Event()
+    atexit.register(past_threads.set)  # these run once the threads are joined, the newest first
+
+    def insist() -> None:
+        if not past_threads.wait(_EXIT_SECONDS):
+            os._exit(status if isinstance(status, int) else int(bool(status)))
+
+    threading.Thread(target=insist, daemon=True).start()
+    sys.exit(status)
+
+
+def wait_for_user_code(seconds: float) -> None:
     deadline = monotonic() + seconds
     threads = [
         thread for thread in threading.enumerate() if thread.name == _USER_THREAD and thread.is_alive()
     ]
     for thread in threads:
         thread.join(max(0, deadline - monotonic()))
-    return not any(thread.is_alive() for thread in threads)
 
 
 def stack_of(thread: threading.Thread) -> list[FrameSummary]:
@@ -145,13 +159,14 @@ class UserThread:
             threading.Thread(target=self._insist, name="groupwise-deadline", daemon=True).start()
 
     def _cancel(self) -> None:
-        self._heard.set()
-        if self._task:
+        if self._task and not self._heard.is_set():  # a second time would end its clean-up
             self._task.cancel()
+        self._heard.set()
 
     def _insist(self) -> None:
         """Raise the cancellation inside the thread: a loop that spins would slow the rest of the run."""
         if not self._heard.wait(_GRACE_SECONDS):
+            self._heard.set()
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(asyncio.CancelledError)
             )

@@ -231,3 +231,29 @@ def test_any_history_gets_the_templates_text_and_the_transcript_loses_nothing(se
         assert chat.decode(context, True) == chat.context_text(exchange.messages, None)
         built.append(context + turn.completion_ids)
     assert list(conversation.transcript()) == everything
+
+
+def test_a_reply_that_is_continued_after_a_tools_result_keeps_its_ids_and_is_one_message():
+    conversation, question, text = Conversation(tiny_chat()), [{"role": "user", "content": "q"}], ""
+    for _ in range(3):
+        given = [{"role": "assistant", "content": text}] * bool(text)
+        text += say(conversation, [*question, *given], (4, 5)).content + "7"
+    assert [len(turn.prompt_ids) for turn in conversation.turns()[1:]] == [1, 1]
+    assert [message["content"] for message in conversation.transcript()] == ["q", "ab7ab7ab"]
+
+
+def test_a_summary_before_an_earlier_reply_is_in_the_transcript():
+    conversation = Conversation(tiny_chat())
+    reply = say(conversation, [{"role": "user", "content": "one"}], "x<end>").message
+    say(
+        conversation,
+        [{"role": "user", "content": "summary"}, reply, {"role": "user", "content": "one"}],
+        "y<end>",
+    )
+    assert [message["content"] for message in conversation.transcript()] == [
+        "one",
+        "x",
+        "summary",
+        "one",
+        "y",
+    ]

@@ -1,10 +1,12 @@
 """Episode functions, through whole runs."""
 
 import asyncio
+import random
 import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -164,7 +166,7 @@ async def episode(problem, rollout):
     if rollout.sample == 3:
         await asyncio.to_thread(time.sleep, 1000)
     if rollout.sample == 4:
-        concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 1000).result()
+        await asyncio.wrap_future(concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 1000))
     return rollout.sample
 """
 
@@ -215,17 +217,19 @@ def test_running_out_of_turns_or_context_is_truncated_and_graded(configure, limi
         assert sum(map(len, turn_pairs(row["turns"])[-1])) <= 40 or len(row["turns"]) == 2
 
 
-def test_an_episode_that_a_limit_keeps_from_its_score_gains_nothing_by_that(configure):
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_episode_that_a_limit_keeps_from_its_score_gains_nothing_by_that(configure, capsys, sign):
     async def costly(problem, rollout):
         try:
             await talk(problem, rollout, 1 + rollout.sample)
         except groupwise.Truncated:
             if rollout.sample == 3:
-                return -0.5
+                return -0.5 * sign
             raise
-        return -1 - rollout.sample
+        return (-1 - rollout.sample) * sign
 
-    rows = play(configure(*ONCE, "rollout.max_turns=2"), costly).rollouts
+    rows = play(configure(*ONCE, "rollout.max_turns=2", f"rewards.episode.weight={sign}"), costly).rollouts
+    assert "Catch groupwise.Truncated" in capsys.readouterr().err
     assert [row["reward"] for row in rows[:4]] == [-1, -2, -2, -0.5]
 
 
@@ -345,3 +349,39 @@ def test_censoring_that_follows_length_is_reported_and_other_censoring_is_not(sl
         return False
 
     assert sum(map(warns, range(20))) in (range(19, 21) if slope else range(2))
+
+
+@pytest.mark.parametrize("where", ["every turn", "the first turn", "the end"])
+def test_a_risk_at_every_turn_is_reported_although_the_censored_look_short(where):
+    generator, watch = random.Random(0), LengthWatch()
+
+    def episode():
+        turns, failure = generator.randint(5, 20), 1 + int(generator.expovariate(0.03))
+        if where != "every turn":
+            failure = 99 if generator.random() > 0.3 else 1 if where == "the first turn" else turns
+        one = tiny.episode(outcome="censored" if failure <= turns else "completed")
+        return replace(one, turns=one.turns * min(turns, failure))
+
+    warnings = [watch.warning([episode() for _ in range(32)]) for _ in range(30)]
+    assert sum(map(bool, warnings)) == (where == "every turn")
+
+
+def test_a_blocked_episode_still_cleans_up_after_its_deadline(configure):
+    closed = []
+
+    async def blocks(problem, rollout):
+        try:
+            time.sleep(1.6)
+            await asyncio.sleep(100)
+        finally:
+            await asyncio.sleep(0.05)
+            closed.append(rollout.sample)
+
+    rows = play(configure(*ONCE, "rollout.timeout=0.3", "rollout.max_censored=1"), blocks).rollouts
+    wait_for(lambda: len(closed) == 8)
+    assert "test_episodes.py, line" in rows[0]["details"]
+
+
+def test_prompts_that_leave_no_room_are_not_the_policys_fault(configure):
+    with pytest.raises(RunError, match="leave no room"):
+        play(configure(*ONCE, "rollout.max_context=4"))

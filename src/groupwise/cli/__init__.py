@@ -12,6 +12,7 @@ from cyclopts import App, CycloptsError
 
 import groupwise
 from groupwise.cli.check import check
+from groupwise.cli.diagnose import diagnose, report
 from groupwise.cli.eval import evaluate
 from groupwise.cli.grade import grade
 from groupwise.cli.import_trl import import_trl
@@ -35,7 +36,7 @@ def run(arguments: Sequence[str]) -> int:
         version=lambda: groupwise.__version__,
         help_format="plaintext",
     )
-    for function in (train, sft, check, study, grade, import_trl, merge):
+    for function in (train, sft, check, study, diagnose, report, grade, import_trl, merge):
         app.command(function)
     app.command(evaluate, name="eval")
     try:
@@ -56,13 +57,11 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     status = run(sys.argv[1:])
-    from groupwise.threads import user_code_ends
+    from groupwise.threads import leave
 
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
         except OSError:  # or Python would try again at exit, and change the status
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    if not user_code_ends(1):  # Python would wait for any thread or executor that abandoned code has started
-        os._exit(status)
-    sys.exit(status)
+    leave(status)

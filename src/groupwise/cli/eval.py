@@ -37,7 +37,7 @@ def evaluate(
     model: Annotated[tuple[str, ...], Parameter(negative=())] = (),
     run: Path | None = None,
     json: Flag = False,
-) -> None:
+) -> int:
     """Score models on a config's held-out problems, and compare each with the first.
 
     Example: groupwise eval examples/addition.toml --model runs/001/checkpoint-8 --model runs/001
@@ -76,3 +76,4 @@ def evaluate(
     else:
         rows = [_row(entry) for entry, _ in results]
         show_table(list(rows[0]), [[row.get(name, "-") for name in rows[0]] for row in rows])
+    return int(any(entry["censored"] == len(entry["examples"]) for entry, _ in results))

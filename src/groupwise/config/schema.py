@@ -220,6 +220,7 @@ class TrainConfig(Table):
     save_every: NonNegativeInt = 50
     keep_checkpoints: PositiveInt | None = None
     keep_weights_every: PositiveInt | None = None
+    stop_on_critical: bool = False
     trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(_listed)] = ()
 
     @model_validator(mode="after")

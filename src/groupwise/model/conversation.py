@@ -30,6 +30,7 @@ class Exchange:
     turn: Turn | None = None
     reply: ChatReply | None = None
     whole_reply: Message | None = None  # with its reasoning in its text, as graders expect it
+    spelt: str = ""  # the sampled ids as text, special tokens too
 
     @property
     def all_ids(self) -> tuple[int, ...]:
@@ -75,10 +76,11 @@ class Conversation:
         following = messages[len(earlier.messages) :][:1]
         is_kept = following and earlier.is_answered_by(following[0])
         length = self._reply_length(earlier, text[len(earlier.text) :]) if is_kept else None
-        return [
-            *earlier.anchors,
-            *([] if length is None else [(len(earlier.text) + length, len(earlier.all_ids))]),
-        ]
+        # Text that goes on from the reply, as after a stop string, is no message of its own.
+        if length is None and text.startswith(earlier.text + earlier.spelt):
+            length = len(earlier.spelt)
+        whole = [] if length is None else [(len(earlier.text) + length, len(earlier.all_ids))]
+        return [*earlier.anchors, *whole]
 
     def _reply_length(self, earlier: Exchange, text: str) -> int | None:
         """How much of the text the sampled ids stand for. None if the template left some of the reply out.
@@ -110,6 +112,7 @@ class Conversation:
     def answer(self, exchange: Exchange, turn: Turn, text: str, truncated: bool) -> ChatReply:
         """`text` is the reply as the sampler decoded it."""
         chat, calls, error = self._chat, list[dict[str, object]](), None
+        exchange.spelt = chat.decode(turn.completion_ids, True)
         is_inside = opens_reasoning(exchange.text)
         reasoning, content = split_reasoning(text, is_inside)
         thought = "<think>" * is_inside + text[: len(text) - len(content)]
@@ -148,11 +151,27 @@ class Conversation:
         """Every message once, in the order in which it came, also those that a rewritten history dropped."""
         exchanges, messages = list(self.exchanges), list[Message]()
         for index, exchange in enumerate(exchanges):
-            earlier, own = exchanges[:index], exchange.messages
+            earlier, own, reply = exchanges[:index], list(exchange.messages), exchange.whole_reply
+            if own[-1]["role"] == "assistant":  # the given start of the reply, which may hold earlier ones
+                given = own.pop()["content"]
+                if (
+                    messages
+                    and messages[-1]["role"] == "assistant"
+                    and given.startswith(messages[-1]["content"])
+                ):
+                    messages.pop()
+                reply = reply or {"role": "assistant", "content": ""}
+                reply = reply | {"content": given + reply["content"]}
             known = max((common_start(other.messages, own) for other in earlier), default=0)
-            places = reversed(range(known, len(own)))
-            last = next(
-                (at for at in places if any(other.is_answered_by(own[at]) for other in earlier)), known - 1
-            )
-            messages += [*own[last + 1 :], *filter(None, [exchange.whole_reply])]
+            ours = [
+                at for at in range(known, len(own)) if any(other.is_answered_by(own[at]) for other in earlier)
+            ]
+            # What follows our last reply is new, even if the same words have come before.
+            last = max(ours, default=-1)
+            messages += [
+                own[at]
+                for at in range(known, len(own))
+                if at > last or (at not in ours and own[at] not in messages)
+            ]
+            messages += filter(None, [reply])
         return tuple(messages)

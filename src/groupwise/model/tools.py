@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from groupwise.episodes import Message
@@ -31,7 +31,22 @@ def tool_schemas(tools: Any) -> list[dict[str, Any]]:
         raise UsageError(
             'tools should be a list of functions, or of {"type": "function", "function": {...}}.'
         )
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in schemas]
+    schemas = [tool if "function" in tool else {"type": "function", "function": tool} for tool in schemas]
+    for function in (tool["function"] for tool in schemas):
+        _check_schema(str(function["name"]), json.dumps(function.get("parameters") or {}))
+    return schemas
+
+
+@lru_cache(maxsize=1024)
+def _check_schema(name: str, text: str) -> None:
+    from jsonschema import Draft202012Validator, SchemaError
+
+    try:
+        Draft202012Validator.check_schema(json.loads(text))
+    except SchemaError as error:
+        raise UsageError(
+            f'The parameters of the tool "{name}" are no JSON schema: {error.message:.200}.'
+        ) from None
 
 
 def as_call(name: str, arguments: Any, number: int) -> dict[str, Any]:

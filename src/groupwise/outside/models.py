@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from functools import partial
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 from groupwise.clock import Clock
 from groupwise.config.schema import OutsideConfig
 from groupwise.episodes import ChatReply, Message
-from groupwise.errors import BudgetError, RunError, UsageError, suggest
+from groupwise.errors import RunError, StopError, UsageError, suggest
 from groupwise.outside.client import Client
 from groupwise.outside.wire import request_body
 from groupwise.runs.ledger import Ledger
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _CLOSING_SECONDS = 2
+# Until then, an episode may still report their cost through `record`.
+_MOST_UNPRICED = 200
 
 
 class Outside:
@@ -34,6 +37,7 @@ class Outside:
         """`stop` ends the run. It is told before the episode is, which may swallow the error."""
         self._settings, self._stop, self.ledger = settings, stop, Ledger(folder)
         self._clients: dict[str, Client] = {}
+        self._unpriced = Counter[str]()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._lock, self._warned, self._closed = threading.Lock(), set[str](), False
 
@@ -91,7 +95,7 @@ class Outside:
                 self.ledger.spent.get(name, 0),
             )
             if budget is not None and spent >= budget - 1e-12:
-                error = BudgetError(
+                error = StopError(
                     f'${spent:,.4f} is spent on "{name}", whose budget is ${budget:,.4f}. '
                     f"Raise outside.{name}.budget_usd."
                 )
@@ -101,10 +105,14 @@ class Outside:
     def _enter(self, head: Mapping[str, Any], row: Mapping[str, Any]) -> None:
         name, settings = head["name"], self._settings.get(head["name"])
         if row["cost_usd"] is None and not row.get("error") and settings and settings.budget_usd is not None:
-            self._warn_once(
-                f"The cost of a request to outside.{name} is unknown, so its budget does not count it. "
-                f"That needs outside.{name}.prices, and a server that reports its tokens."
+            unknown = (
+                f"The cost of requests to outside.{name} is unknown, so its budget does not count them. "
+                f"Set outside.{name}.prices; the server must report its tokens."
             )
+            self._warn_once(unknown)
+            self._unpriced[name] += 1
+            if self._unpriced[name] == _MOST_UNPRICED and not self.ledger.spent.get(name):
+                self._stop(StopError(unknown))
         try:
             self.ledger.add({**head, **row})
         except RunError as error:

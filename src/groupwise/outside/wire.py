@@ -11,6 +11,7 @@ from typing import Any
 from groupwise.config.schema import OutsideConfig
 from groupwise.episodes import ChatReply, Message
 from groupwise.rewards.answers.reasoning import split_reasoning, text_of
+from groupwise.secrets import redacted
 
 
 def _sendable(message: Message) -> Message:
@@ -30,7 +31,7 @@ def request_body(settings: OutsideConfig, messages: Sequence[Message], options: 
     text = json.dumps(
         body | {"messages": list(map(_sendable, messages)), "stream": False}, ensure_ascii=False
     )
-    return text.encode(errors="replace")  # servers refuse lone surrogates
+    return redacted(text).encode(errors="replace")  # servers refuse lone surrogates
 
 
 def _with_arguments(call: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,11 +20,13 @@ Line: TypeAlias = Mapping[int, float]  # by step
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _DASHES = ("-", "--", ":", "-.")
 _MOST_POINTS = 40
+_MARGINS = {"left": 0.13, "right": 0.97, "bottom": 0.1, "top": 0.97}
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "groupwise",  # the same data gives the same bytes
     "text.parse_math": False,
     "font.size": 9.5,
+    "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": "#8a929b",
@@ -41,10 +43,16 @@ class Estimate:
     outer: Sequence[float] | None
 
 
-def _chart(title: str, draw: Callable[[Axes], None]) -> Chart:
+def style_of(index: int) -> tuple[str, str]:
+    """The colour and the dashes of the nth series."""
+    return _COLOURS[index % len(_COLOURS)], _DASHES[index // len(_COLOURS) % len(_DASHES)]
+
+
+def chart(title: str, draw: Callable[[Axes], None], fitted: bool = True) -> Chart:
+    """Fitting the margins to the labels takes longer than all the rest."""
     with mpl.rc_context(_STYLE):
-        figure, svg = Figure(figsize=(4.6, 2.8), layout="constrained"), io.BytesIO()
-        draw(figure.subplots())
+        figure, svg = Figure(figsize=(4.6, 2.8), layout="constrained" if fitted else None), io.BytesIO()
+        draw(figure.subplots(gridspec_kw=None if fitted else _MARGINS))
         figure.savefig(svg, format="svg", metadata={"Date": None})
     return Chart(title, base64.b64encode(svg.getvalue()).decode())
 
@@ -62,7 +70,7 @@ def curves(title: str, series: Mapping[str, Sequence[Line]]) -> Chart:
 
     def draw(axes: Axes) -> None:
         for index, (name, lines) in enumerate(series.items()):
-            colour, dashes = _COLOURS[index % len(_COLOURS)], _DASHES[index // len(_COLOURS) % len(_DASHES)]
+            colour, dashes = style_of(index)
             for line in lines if len(lines) > 1 else ():
                 axes.plot(*_points([line]), color=colour, linewidth=0.7, alpha=0.4)
             axes.plot(*_points(lines), color=colour, linestyle=dashes, linewidth=1.8, label=name)
@@ -73,12 +81,12 @@ def curves(title: str, series: Mapping[str, Sequence[Line]]) -> Chart:
             loc="outside upper right", ncols=4, frameon=False, handlelength=1.2, columnspacing=1
         )
 
-    return _chart(title, draw)
+    return chart(title, draw)
 
 
 def estimates(title: str, items: Sequence[Estimate | None]) -> Chart:
     """A row for each, against 0. None only takes up a colour."""
-    shown = [(_COLOURS[index % len(_COLOURS)], item) for index, item in enumerate(items) if item]
+    shown = [(style_of(index)[0], item) for index, item in enumerate(items) if item]
     near = max(abs(value) for _, item in shown for value in (*item.points, *item.inner)) or 0.01
     # With few seeds an outer interval can be so wide that all else would shrink to a dot.
     reach = 1.1 * min(4 * near, max(near, *(abs(end) for _, item in shown for end in item.outer or [0])))
@@ -92,7 +100,7 @@ def estimates(title: str, items: Sequence[Estimate | None]) -> Chart:
                 for end, real, arrow in zip(ends, item.outer, "<>", strict=True):
                     axes.plot(end, row, color=colour, marker="|" if end == real else arrow, clip_on=False)
             axes.plot(item.inner, [row] * 2, color=colour, linewidth=5, solid_capstyle="butt")
-            axes.plot(item.mean, row, "D", color=colour, markeredgecolor="white", markersize=8)
+            axes.plot(item.mean, row, "D", color=colour, markeredgecolor="white", markersize=6)
             axes.plot(
                 item.points,
                 [row + 0.22] * len(item.points),
@@ -105,4 +113,4 @@ def estimates(title: str, items: Sequence[Estimate | None]) -> Chart:
         axes.set(xlim=(-reach, reach), ylim=(len(shown) - 0.4, -0.6), xlabel="accuracy")
         axes.grid(axis="x")
 
-    return _chart(title, draw)
+    return chart(title, draw)

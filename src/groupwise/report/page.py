@@ -1,10 +1,12 @@
-"""A page as a list of blocks. It has no script and loads nothing, so it opens offline."""
+"""A page as a list of blocks. It loads nothing, so it opens offline."""
 
+import base64
+import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jinja2
 
@@ -48,7 +50,27 @@ class Charts:
     wide: bool = False
 
 
-Block: TypeAlias = Heading | Paragraph | Notice | Table | Charts
+@dataclass(frozen=True)
+class Card:
+    tone: str  # good, info, warning or critical
+    title: str
+    subtitle: str
+    text: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class Legend:
+    entries: Sequence[tuple[str, str]]  # a label and its colour
+
+
+@dataclass(frozen=True)
+class Browser:
+    groups: Sequence[Mapping[str, Any]]  # as browser.js reads them
+    runs: Sequence[str]
+
+
+Block: TypeAlias = Heading | Paragraph | Notice | Table | Charts | Card | Legend | Browser
 
 
 def _opacity(share: float) -> str:
@@ -60,11 +82,15 @@ def render(title: str, blocks: Sequence[Block]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    template = environment.from_string(
-        files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
+    template, script = (
+        files(__package__).joinpath(name).read_text(encoding="utf-8")
+        for name in ("page.html.jinja", "browser.js")
     )
-    return printable(
-        template.render(
-            title=title, blocks=[(type(block).__name__, block) for block in blocks], opacity=_opacity
-        )
+    page = environment.from_string(template).render(
+        title=title,
+        blocks=[(type(block).__name__, block) for block in blocks],
+        opacity=_opacity,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
+    return printable(page)

@@ -1,7 +1,9 @@
 """The `judge` reward: an outside model scores each episode against a rubric."""
 
 import hashlib
+import itertools
 import json
+import math
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -32,6 +34,13 @@ Reply with one JSON object: {{"reason": "<a sentence or two>", "score": <a numbe
 _FILE_CHARACTERS = 100_000
 _NUMBER = r"(-?\d{0,9}\.?\d{1,20})(?![\d%]|[-.,e]\d)(?:\s*(?:/|out of)\s*(\d+))?"
 _STATED = re.compile(rf"""\bscore\b["'*\s]{{0,4}}(?:[:=>]|is)["'*\s]{{0,4}}{_NUMBER}""", re.IGNORECASE)
+_BARE = re.compile(rf"[*\[]{{0,4}}{_NUMBER}[*\].]{{0,4}}")
+_OBJECT = re.compile(r"^[ `]{0,8}(?:json ?)?\{", re.MULTILINE)
+# At the start of a line or of a sentence, which a quotation is not.
+_CONCLUDED = re.compile(
+    rf"(?:^|[.!] )[*#< ]{{0,8}}(?:(?:final|overall|total|the|my) )?{_STATED.pattern}",
+    re.IGNORECASE | re.MULTILINE,
+)
 # Servers would read these as the marks between messages.
 _CONTROL_TOKEN = re.compile(r"<(?=[|\uff5c]|/?s>|\w+_of_\w+>)|\[(?=/?INST\])")
 
@@ -55,16 +64,27 @@ class Ruling:
     verdict: str
 
 
+def _share(match: re.Match[str] | None, top: float) -> float:
+    return float(match[1]) / (float(match[2] or 0) or top) if match else math.nan
+
+
 def _stated_scores(text: str, top: float) -> set[float]:
-    text = text.strip().removesuffix("```").strip()
-    # An object at the end decides, whatever was quoted before it or inside it.
-    for start in [match.start() for match in re.finditer(r"\{", text)][-50:]:
+    """All that the text mentions outside JSON strings, if one of them stands as the judge's own word."""
+    if bare := _BARE.fullmatch(text.strip()):
+        return {_share(bare, top)}
+    scores, prose, end = set(), [], 0
+    for start in itertools.islice(_OBJECT.finditer(text), 100):
         with suppress(ValueError, RecursionError):
-            value = {key.lower(): item for key, item in json.loads(text[start:]).items()}.get("score")
-            text = str(value)
-            break
-    found = [bare] if (bare := re.fullmatch(rf"[*\[]*{_NUMBER}[*\].]*", text)) else _STATED.finditer(text)
-    return {float(match[1]) / (float(match[2] or 0) or top) for match in found}
+            if start.end() > end:
+                value, length = json.JSONDecoder().raw_decode(text[start.end() - 1 :])
+                stated = (item for key, item in value.items() if key.lower() == "score")
+                scores |= {_share(_BARE.fullmatch(str(item)), top) for item in stated}
+                prose.append(text[end : start.end() - 1])
+                end = start.end() - 1 + length
+    rest = "\n".join([*prose, text[end:]])
+    if not scores and not _CONCLUDED.search(rest):
+        return set()
+    return scores | {_share(match, top) for match in _STATED.finditer(rest)}
 
 
 def read_verdict(reply: ChatReply, top: float) -> float:
@@ -139,6 +159,16 @@ class Judge:
         if episode.in_reasoning:
             messages[-1] = messages[-1] | {"content": "<think>" + messages[-1]["content"]}
         record: dict[str, Any] = {"conversation": list(map(_shown, messages))}
+        # An agent's last work comes after the policy's last turn.
+        last = {
+            entry["name"]: entry["reply"]["content"]
+            for entry in episode.extra.get("asked", ())
+            if "reply" in entry
+        }
+        if unseen := {
+            name: text for name, text in last.items() if not any(text in item["content"] for item in messages)
+        }:
+            record["last_replies_of_others"] = unseen
         if settings.columns:
             record["problem"] = {column: episode.problem.columns.get(column) for column in settings.columns}
         if settings.files and episode.folder:

@@ -16,6 +16,7 @@ class Assignment:
     group: int
     problem: Problem
     labels: tuple[int | str, ...]  # with the problem, they choose its random numbers: phase and epoch
+    only: tuple[int, ...] = ()  # these samples, and not the whole group
 
 
 @dataclass(frozen=True)

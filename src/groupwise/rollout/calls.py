@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from queue import SimpleQueue
 from typing import Any
 
-from groupwise.clock import Clock
+from groupwise.clock import Clock, DeadlineError
 from groupwise.rollout.watchdog import Watchdog, Work
 from groupwise.threads import UserThread, settle, stack_of
 
@@ -39,7 +39,10 @@ class Caller:
     def _wait(self, future: Future[Any], work: Work) -> None:
         with self._watchdog.following(work):
             while not future.done():
-                wait([future, self._closed], work.clock.next_wait(), FIRST_COMPLETED)
+                try:
+                    wait([future, self._closed], work.clock.next_wait(), FIRST_COMPLETED)
+                except DeadlineError as error:
+                    raise DeadlineError(f"{error}{work.place}") from None
                 if self._closed.done():
                     raise CancelledError
 

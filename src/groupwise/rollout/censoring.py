@@ -1,8 +1,11 @@
 """Which failures are not the policy's, how many of them a run tolerates, and whether they bias it."""
 
+import math
+from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from statistics import fmean
+from subprocess import TimeoutExpired
 
 from groupwise.clock import DeadlineError
 from groupwise.episodes import CensorReason, Episode, Group
@@ -41,7 +44,7 @@ def main_cause(error: BaseException) -> BaseException:
 
 def censor_reason(error: BaseException) -> CensorReason:
     """`error` means a bug in users' code."""
-    if isinstance(error, DeadlineError):
+    if isinstance(error, DeadlineError | TimeoutExpired):
         return "timeout"
     if isinstance(error, Censored):
         return "declared"
@@ -88,36 +91,55 @@ class CensorWatch:
             )
 
 
+def _survival(lost: Sequence[int], kept: Sequence[int], turns: int) -> float:
+    """Kaplan and Meier's estimate of the share of episodes that get through so many turns."""
+    reached = sorted([*lost, *kept])
+    hazards = (
+        count / (len(reached) - bisect_left(reached, at))
+        for at, count in Counter(lost).items()
+        if at <= turns
+    )
+    return math.prod(1 - hazard for hazard in hazards)
+
+
 class LengthWatch:
     """Notices when censoring takes long episodes above all, which hides from training what they do."""
 
     def __init__(self) -> None:
-        self._recent: deque[tuple[int, bool]] = deque(maxlen=_LENGTHS_WATCHED)
+        self._recent: deque[tuple[bool, int, int]] = deque(maxlen=_LENGTHS_WATCHED)  # censored, tokens, turns
         self._looks, self._has_warned = 0, False
 
-    def warning(self, episodes: Sequence[Episode]) -> str | None:
-        """At most once. A censored episode's length is what it had reached, which errs towards silence."""
-        self._recent.extend((episode.sampled_tokens, episode.censored) for episode in episodes)
-        lost, kept = (
-            [length for length, censored in self._recent if censored == side] for side in (True, False)
-        )
-        if (
-            self._has_warned
-            or not any(episode.censored for episode in episodes)
-            or min(len(lost), len(kept)) < 3
-        ):
-            return None
+    def _evidence(self) -> str | None:
         from scipy.stats import mannwhitneyu
 
+        (lost, lost_turns), (kept, kept_turns) = (
+            zip(*(item[1:] for item in self._recent if item[0] == side), strict=True)
+            for side in (True, False)
+        )
         self._looks += 1
-        # These levels add up to 2%, however often it looks.
-        if not mannwhitneyu(lost, kept, alternative="greater").pvalue < 0.02 / (
-            self._looks * (self._looks + 1)
-        ):
+        level = 0.02 / (self._looks * (self._looks + 1))  # these add up to 2%, however often it looks
+        if mannwhitneyu(lost, kept, alternative="greater").pvalue < level:
+            return (
+                f"the censored average {fmean(lost):,.0f} sampled tokens, and the others {fmean(kept):,.0f}"
+            )
+        # Episodes that fail on the way look short, although each further turn is a further risk.
+        if mannwhitneyu(lost_turns, kept_turns, alternative="less").pvalue < level:
+            short, long = (sorted(kept_turns)[len(kept_turns) * tenths // 10] for tenths in (1, 9))
+            first, second = (1 - _survival(lost_turns, kept_turns, turns) for turns in (short, long))
+            if second - first >= 0.1 and sum(short < turns <= long for turns in lost_turns) >= 10:
+                return f"about {second:.0%} are lost within {long} turns, and {first:.0%} within {short}"
+        return None
+
+    def warning(self, episodes: Sequence[Episode]) -> str | None:
+        """At most once."""
+        self._recent.extend((item.censored, item.sampled_tokens, len(item.turns)) for item in episodes)
+        lost = sum(item[0] for item in self._recent)
+        is_due = any(episode.censored for episode in episodes) and 3 <= lost <= len(self._recent) - 3
+        if self._has_warned or not is_due or not (evidence := self._evidence()):
             return None
         self._has_warned = True
         return (
-            "Long episodes are censored more often than short ones: the censored had sampled "
-            f"{fmean(lost):,.0f} tokens on average, and the others {fmean(kept):,.0f}. Training does not "
-            "see how long ones end, so it is biased. Raise rollout.timeout, or mend what fails."
+            f"Long episodes are censored more often than short ones: {evidence}. Training sees too little "
+            "of how "
+            "long ones end, so it is biased. Raise rollout.timeout, or mend what fails."
         )

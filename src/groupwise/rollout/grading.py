@@ -29,7 +29,7 @@ class Grading:
     metrics: list[tuple[str, float]] = field(default_factory=list)
 
     def grade(self, group: Group, rewards: Sequence[Reward]) -> Group:
-        episodes = _with_own_scores(group.episodes)
+        episodes = _with_own_scores(group.episodes, {reward.name: reward.weight for reward in rewards})
         for reward in rewards:
             living = [index for index, episode in enumerate(episodes) if self._needs(episode, reward)]
             graded = self._apply(reward, [episodes[index] for index in living]) if living else []
@@ -86,16 +86,20 @@ class Grading:
         return [_scored(episode, reward.name, score, applies) for episode, score in results]
 
 
-def _with_own_scores(group: Sequence[Episode]) -> list[Episode]:
+def _with_own_scores(group: Sequence[Episode], weights: Mapping[str, float]) -> list[Episode]:
     """Check what the episode function returned. Where a limit kept it from that, the policy gains nothing."""
     episodes = list(group)
     for name in dict.fromkeys(name for episode in group for name in episode.returned):
         scores = [score for episode in group if (score := episode.rewards.get(name)) is not None]
-        lowest = min([0.0, *filter(math.isfinite, scores)]) if scores else None
+        worst = (
+            (max if weights.get(name, 1) < 0 else min)([0.0, *filter(math.isfinite, scores)])
+            if scores
+            else None
+        )
         for index, episode in enumerate(episodes):
             if episode.was_cut_short:
                 episodes[index] = replace(
-                    _scored(episode, name, lowest, False), returned=(*episode.returned, name)
+                    _scored(episode, name, worst, False), returned=(*episode.returned, name)
                 )
             elif name in episode.returned and not episode.censored:
                 episodes[index] = _scored(episode, name, episode.rewards[name], bool(scores))

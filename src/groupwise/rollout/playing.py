@@ -71,7 +71,12 @@ def play_episode(services: Services, caller: Caller, attempt: Attempt, folder: P
         scores = _scores(result)
         return replace(episode, rewards=scores, returned=tuple(scores))
     if all(isinstance(leaf, Truncated) for leaf in leaves(failure)):
-        return replace(episode, outcome="truncated", details=first_line(leaves(failure)[0]))
+        why = first_line(leaves(failure)[0])
+        return (
+            replace(episode, outcome="truncated", details=why)
+            if episode.turns
+            else episode.censor("unscored", why)
+        )
     cause = main_cause(failure)
     if isinstance(cause, UsageError):
         raise UsageError(f"task.episode: {cause}") from None

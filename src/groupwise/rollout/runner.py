@@ -31,7 +31,7 @@ from groupwise.rollout.playing import allow_open_files, play_episode
 from groupwise.rollout.watchdog import Watchdog
 from groupwise.runs.episode_table import EPISODES
 from groupwise.sampling.sampler import Completion, Request, Sampler
-from groupwise.threads import DaemonPool, user_code_ends
+from groupwise.threads import DaemonPool, wait_for_user_code
 
 _EPISODES_AT_ONCE = 128
 # Turns that come within this time of one another are sampled together, up to the longer time.
@@ -58,6 +58,10 @@ class _Members:
     conditions: Conditions
     deliver: Callable[[Group], None]
     episodes: dict[int, Episode] = field(default_factory=dict)
+
+    @property
+    def samples(self) -> Sequence[int]:
+        return self.assignment.only or range(self.conditions.samples)
 
 
 def _raise(error: BaseException) -> NoReturn:
@@ -119,7 +123,7 @@ class Runner:
         self._caller.close()
         self.outside.close()
         if self._plays:
-            user_code_ends(_CLEAN_UP_SECONDS)
+            wait_for_user_code(_CLEAN_UP_SECONDS)
 
     def _gather(self) -> None:
         started = monotonic()
@@ -153,7 +157,7 @@ class Runner:
             self._plays = True
             allow_open_files()
         assignment, conditions = members.assignment, members.conditions
-        for sample in range(conditions.samples):
+        for sample in members.samples:
             folder = self._folder / EPISODES / conditions.phase / f"{assignment.group}-{sample}"
             attempt = Attempt(assignment, conditions, sample)
             played = self._players.submit(play_episode, self._services, self._caller, attempt, folder)
@@ -174,7 +178,7 @@ class Runner:
             )
             self._add(members, replace(episode, outcome="truncated") if reply.truncated else episode)
 
-        for sample in range(conditions.samples):
+        for sample in members.samples:
             key = Attempt(members.assignment, conditions, sample).key(self._config.seed, 0)
             request = Request(prompt, limit, conditions.temperature, key, conditions.version, settings.stop)
             self._then(self._sampler.submit(request), partial(add, sample))
@@ -182,7 +186,7 @@ class Runner:
     def _add(self, members: _Members, episode: Episode) -> None:
         with self._lock:
             members.episodes[episode.sample] = episode
-            if len(members.episodes) < members.conditions.samples:
+            if len(members.episodes) < len(members.samples):
                 return
         self._grade(
             Group(members.assignment.group, tuple(item for _, item in sorted(members.episodes.items()))),

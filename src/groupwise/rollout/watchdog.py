@@ -24,12 +24,14 @@ class Work:
     clock: Clock
     stack: Callable[[], Sequence[FrameSummary]] = list
 
-    def __str__(self) -> str:
+    @property
+    def place(self) -> str:
         frames = [frame for frame in self.stack() if not frame.filename.startswith(_NOT_USERS)]
-        place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
-        return (
-            f"{self.name}{place} ({'in a queue' if self.clock.is_stopped else f'{self.clock.seconds:.0f} s'})"
-        )
+        return f" at {Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else ""
+
+    def __str__(self) -> str:
+        state = "in a queue" if self.clock.is_stopped else f"{self.clock.seconds:.0f} s"
+        return f"{self.name}{self.place} ({state})"
 
 
 class Watchdog:

@@ -24,6 +24,7 @@ _FREE = frozenset(
         "train.save_every",
         "train.keep_checkpoints",
         "train.keep_weights_every",
+        "train.stop_on_critical",
         "train.trackers",
         "eval.every",
     }

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from groupwise.episodes import Episode, Group, Message
+from groupwise.errors import UsageError, first_line
 from groupwise.runs.files import atomically, storable, to_json
 
 EPISODES = "episodes"  # the folder of their own folders
@@ -103,12 +104,16 @@ def write_episodes(
         pq.write_table(pa.Table.from_pylist(rows, _schema(reward_names)), draft, compression="zstd")
 
 
-def read_episodes(path: Path) -> list[dict[str, Any]]:
+def read_episodes(path: Path, columns: Sequence[str] | None = None) -> list[dict[str, Any]]:
     """The rows, with their JSON columns decoded."""
-    rows: list[dict[str, Any]] = pq.ParquetFile(path).read().to_pylist()
+    try:
+        with pq.ParquetFile(path) as file:
+            rows: list[dict[str, Any]] = file.read(columns).to_pylist()
+    except (pa.ArrowException, OSError) as error:
+        raise UsageError(f"{path} is damaged: {first_line(error)}") from None
     for row in rows:
-        row["problem"], row["extra"] = json.loads(row["problem"]), json.loads(row["extra"] or "{}")
-        row["rewards"] = row["rewards"] or {}
-        for message in row["messages"]:
+        for name in row.keys() & {"problem", "extra", "rewards"}:
+            row[name] = (row[name] or {}) if name == "rewards" else json.loads(row[name] or "{}")
+        for message in row.get("messages", ()):
             message.update(json.loads(message.pop("extra") or "{}"))
     return rows

@@ -76,12 +76,15 @@ class Run:
         """A row a training episode. For a long run, `iter_rollouts` takes less memory."""
         return list(self.iter_rollouts())
 
+    @property
+    def rollout_files(self) -> list[Path]:
+        """One a batch, in order."""
+        return sorted(self.folder.glob("rollouts/batch-*.parquet"), key=lambda path: (len(path.name), path))
+
     def iter_rollouts(self) -> Iterator[dict[str, Any]]:
         from groupwise.runs.episode_table import read_episodes
 
-        for path in sorted(
-            self.folder.glob("rollouts/batch-*.parquet"), key=lambda path: (len(path.name), path)
-        ):
+        for path in self.rollout_files:
             yield from read_episodes(path)
 
     @property

@@ -16,6 +16,7 @@ from groupwise.runs.folder import wait_until_free
 from groupwise.study.plan import StudyPlan
 from groupwise.study.planning import departures
 from groupwise.terminal import printable
+from groupwise.threads import leave
 from groupwise.training.api import launch
 from groupwise.training.request import Request
 
@@ -41,10 +42,10 @@ def main(folder: Path, name: str) -> None:
     try:
         run = launch(config, partial(Request.read, "train"), resume=True, verify=partial(_verify, planned))
     except (UsageError, RunError) as error:
-        sys.exit(printable(" ".join(str(error).split())))
+        leave(printable(" ".join(str(error).split())))
     except KeyboardInterrupt:
-        sys.exit("Interrupted.")
-    sys.exit(None if run.status == "completed" else run.record["error"] or "Interrupted.")
+        leave("Interrupted.")
+    leave(None if run.status == "completed" else run.record["error"] or "Interrupted.")
 
 
 if __name__ == "__main__":

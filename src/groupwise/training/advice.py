@@ -1,15 +1,12 @@
 """Saying early why a run cannot learn."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from groupwise.config.schema import Config
 from groupwise.episodes import Episode, Group
 from groupwise.errors import suggest
 from groupwise.rewards.selection import BUILT_IN, Rewards, returned_by_the_episode
 from groupwise.rewards.verdicts import logged
-
-log = logging.getLogger(__name__)
 
 
 def first_batch_warnings(groups: Sequence[Group], config: Config) -> list[str]:
@@ -47,14 +44,37 @@ def first_batch_warnings(groups: Sequence[Group], config: Config) -> list[str]:
     return warnings
 
 
-def check_returned_scores(episodes: Sequence[Episode], rewards: Rewards) -> None:
-    """A name in the config that the episode function never returns is most likely misspelt."""
+def score_warnings(groups: Sequence[Group], rewards: Rewards) -> Iterator[str]:
+    """About what an episode function returns. The same fault always has the same words."""
+    scored = [episode for group in groups for episode in group.scored]
+    finished = [episode for episode in scored if not episode.was_cut_short]
+    if scored and not any(episode.turns for episode in scored):
+        yield (
+            "No episode got a reply from the policy, so nothing is trained. Does the function await "
+            "rollout.chat?"
+        )
+    if len(finished) < len(scored) and any(item.returned and (item.reward or 0) < 0 for item in finished):
+        yield (
+            "Scores can be negative, and an episode that runs out of turns or context may get 0, which "
+            "pays for "
+            "running out. Catch groupwise.Truncated, and return a score for it."
+        )
+    for group in groups:
+        names = [set(episode.returned) for episode in group.scored]
+        for name in sorted(set.union(*names) - set.intersection(*names)) if names else ():
+            yield (
+                f'Only some episodes of a group return "{name}". It counts as 0 in the others; return None '
+                "for it to censor them."
+            )
+
+
+def misspelt_scores(episodes: Sequence[Episode], rewards: Rewards) -> Iterator[str]:
+    """A name in the config that the episode function never returns."""
     finished = [episode for episode in episodes if not episode.censored and not episode.was_cut_short]
     names = list(dict.fromkeys(name for episode in finished for name in episode.returned))
     for reward in rewards.training if finished else ():
         if reward.function is returned_by_the_episode and reward.name not in names:
-            log.warning(
-                "rewards.%s has no function, and the episode function returned no such score. %s",
-                reward.name,
-                suggest(reward.name, [*names, *BUILT_IN]),
+            yield (
+                f"rewards.{reward.name} has no function, and the episode function returned no such score. "
+                + suggest(reward.name, [*names, *BUILT_IN])
             )

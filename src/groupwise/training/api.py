@@ -68,7 +68,7 @@ def train(
         accept_changes: Resume although the config, the data, the code or the model has changed.
 
     Raises `UsageError` for a mistake in the input and `RunError` if the work fails. After Ctrl-C it returns
-    the run so far, with the status "interrupted", and when a budget is used up, with "stopped".
+    the run so far, with the status "interrupted", and after a budget or a critical finding, with "stopped".
     """
     read = partial(Request.read, "train", data=data, eval_data=eval_data, functions=rewards, episode=episode)
     return launch(config, read, on_step, resume, accept_changes)

@@ -1,6 +1,7 @@
 """Several models on the same held-out problems, as `groupwise eval` does."""
 
 import gc
+import logging
 import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -13,10 +14,13 @@ from groupwise.errors import UsageError
 from groupwise.figures import scores_by_problem
 from groupwise.intervals import difference_interval, mean_interval, pass_at
 from groupwise.rewards.reward import TrainerState
+from groupwise.runs.ledger import Ledger
 from groupwise.training.evaluation import evaluate
 from groupwise.training.inputs import Inputs
 from groupwise.training.policy import Policy
 from groupwise.training.request import Request
+
+log = logging.getLogger(__name__)
 
 Scores = Mapping[str, Sequence[float]]  # by problem
 
@@ -87,4 +91,6 @@ def compare(
             "paired": _paired(scores, scores_by_problem(results[0][0]), models[0]) if results else None,
         }
         results.append((figures | summary, groups))
+    if spent := sum(Ledger(folder).spent.values()):
+        log.info("This evaluation spent $%.4f.", spent)
     return results

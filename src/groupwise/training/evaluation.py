@@ -43,10 +43,11 @@ def evaluate(
         rewards.metric,
     )
     groups = runner.run(assignments, conditions)
-    failed = [assignments[group.id] for group in groups if len(group.scored) < len(group.episodes)]
+    lost = (tuple(episode.sample for episode in group.episodes if episode.censored) for group in groups)
+    failed = [replace(item, only=samples) for item, samples in zip(assignments, lost, strict=True) if samples]
     for again in runner.run(failed, replace(conditions, phase=f"{phase}/again")):
-        pairs = zip(groups[again.id].episodes, again.episodes, strict=True)
-        groups[again.id] = replace(again, episodes=tuple(new if old.censored else old for old, new in pairs))
+        episodes = {episode.sample: episode for episode in (*groups[again.id].episodes, *again.episodes)}
+        groups[again.id] = replace(groups[again.id], episodes=tuple(episodes.values()))
     if causes := describe_censored(episode for group in groups for episode in group.episodes):
         log.warning("Held-out episodes were censored twice and are left out of the score: %s.", causes)
     return summarise(groups, _metric(groups, rewards), state.global_step), groups

@@ -12,7 +12,7 @@ from groupwise.rewards.reward import TrainerState
 from groupwise.rollout.assignment import Conditions
 from groupwise.rollout.censoring import CensorWatch, LengthWatch, describe_censored
 from groupwise.rollout.runner import Pending
-from groupwise.training.advice import check_returned_scores, first_batch_warnings
+from groupwise.training.advice import first_batch_warnings, misspelt_scores, score_warnings
 from groupwise.training.evaluation import evaluate
 from groupwise.training.inputs import Inputs
 from groupwise.training.metrics import episode_metrics
@@ -44,7 +44,7 @@ class Rollouts:
     def __init__(self, inputs: Inputs, policy: Policy) -> None:
         self._inputs, self._config, self._runner = inputs, inputs.config, policy.runner
         self._censoring = CensorWatch(inputs.config.rollout.max_censored)
-        self._versions, self._lengths = policy.versions, LengthWatch()
+        self._versions, self._lengths, self._warned = policy.versions, LengthWatch(), set[str]()
         self._in_flight: dict[int, Pending] = {}  # by batch
 
     @property
@@ -91,14 +91,19 @@ class Rollouts:
     def review(self, batch: Batch, steps: Mapping[int, Sequence[Group]]) -> None:
         groups = [group for members in steps.values() for group in members]
         episodes = [episode for group in groups for episode in group.episodes]
-        if batch.index == 0:
-            check_returned_scores(episodes, self._inputs.rewards)
         self._censoring.observe(groups)
         if causes := describe_censored(episodes):
             log.warning("Censored in batch %d: %s.", batch.index, causes)
-        warnings = first_batch_warnings(groups, self._config) if batch.index == 0 else ()
-        for warning in filter(None, [*warnings, self._lengths.warning(episodes)]):
-            log.warning("%s", warning)
+        rewards = self._inputs.rewards
+        if batch.index == 0:
+            self._warn(*misspelt_scores(episodes, rewards), *first_batch_warnings(groups, self._config))
+        self._warn(*score_warnings(groups, rewards), self._lengths.warning(episodes))
+
+    def _warn(self, *warnings: str | None) -> None:
+        for warning in warnings:
+            if warning and warning not in self._warned:
+                self._warned.add(warning)
+                log.warning("%s", warning)
 
     def metrics(self, groups: Sequence[Group], version: int) -> dict[str, float | None]:
         refilled = {"refill/replaced_groups": sum(group.replaced for group in groups)}
@@ -111,4 +116,8 @@ class Rollouts:
     def evaluate(
         self, problems: Sequence[Problem], version: int, state: TrainerState
     ) -> tuple[dict[str, Any], list[Group]]:
-        return evaluate(self._runner, problems, self._config.eval, self._inputs.rewards, version, state)
+        summary, groups = evaluate(
+            self._runner, problems, self._config.eval, self._inputs.rewards, version, state
+        )
+        self._warn(*score_warnings(groups, self._inputs.rewards))
+        return summary, groups

@@ -63,6 +63,7 @@ class Trainer:
             if self._plan.is_due(batch, settings.save_every, settings.keep_weights_every):
                 self.save_checkpoint()
             self._evaluate_if_due()
+            self._reporting.diagnose(self.position.step, self.position.step == self._plan.steps)
 
     def _learn(self, batch: Batch, groups: Sequence[Group], sampling_seconds: float) -> None:
         self._interrupts.check()

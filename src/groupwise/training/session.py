@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from groupwise.errors import BudgetError, RunError, UsageError, first_line
+from groupwise.errors import RunError, StopError, UsageError, first_line
 from groupwise.interrupts import Interrupts, Terminated
 from groupwise.runs.changes import find_changes, refuse_changes
 from groupwise.runs.checkpoints import Checkpoint, newest_whole
@@ -18,7 +18,7 @@ from groupwise.training.inputs import Inputs
 from groupwise.training.loop import Trainer
 from groupwise.training.policy import Policy
 from groupwise.training.progress import Progress
-from groupwise.training.reporting import OnStep, Reporting
+from groupwise.training.reporting import OnStep, Reporting, leave_report
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Session:
         self._has_begun = False
 
     def launch(self, launch_log: LaunchLog, accept_changes: bool) -> None:
-        """Ctrl-C and a budget end the run quietly. Any other exception is recorded and raised again."""
+        """Ctrl-C and a `StopError` end the run quietly. Any other exception is recorded and raised again."""
         writer, record, checkpoint = self._writer, self._inputs.record(), None
         if not writer.is_new:
             checkpoint = self._resume(record, accept_changes)
@@ -54,7 +54,7 @@ class Session:
             except BaseException as error:
                 with self._interrupts.held():
                     self._end_early(error)
-                if isinstance(error, Terminated) or not isinstance(error, KeyboardInterrupt | BudgetError):
+                if isinstance(error, Terminated) or not isinstance(error, KeyboardInterrupt | StopError):
                     raise
 
     def _resume(self, record: dict[str, Any], accept_changes: bool) -> Checkpoint | None:
@@ -114,6 +114,7 @@ class Session:
             with self._interrupts.held():
                 trainer.save_model()
                 writer.finish("completed")
+                leave_report(writer.folder)
 
     def _end_early(self, error: BaseException) -> None:
         if not self._has_begun:
@@ -124,7 +125,7 @@ class Session:
             writer.discard()  # nothing was learnt or paid, and the mended command should find its folder free
             return
         interrupted = isinstance(error, KeyboardInterrupt)
-        status = "interrupted" if interrupted else "stopped" if isinstance(error, BudgetError) else "failed"
+        status = "interrupted" if interrupted else "stopped" if isinstance(error, StopError) else "failed"
         if status == "stopped":
             log.warning("%s", error)
         elif status == "failed":
@@ -137,6 +138,7 @@ class Session:
             log.warning("%s", failure)
         with suppress(RunError):  # the first error matters more
             writer.finish(status, None if interrupted else first_line(error))
+        leave_report(writer.folder)
         saved = trainer.saved_step if trainer else 0
         log.warning(
             "%s after step %d. --resume goes on%s.",

@@ -58,6 +58,12 @@ def decode(raw: bytes, name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
+def refuse_other_formats(raw: bytes, name: str) -> None:
+    for start, what in _OTHER_FORMATS.items():
+        if raw.startswith(start):
+            raise UsageError(f"{name} is {what}.")
+
+
 def _read_parquet(path: Path) -> Table:
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -83,9 +89,7 @@ def read_file(path: Path, known: Collection[str]) -> Table:
             raw += file.read()
     except OSError as error:
         raise UsageError(f"Cannot read the data file {path}: {error.strerror}.") from error
-    for start, what in _OTHER_FORMATS.items():
-        if raw.startswith(start):
-            raise UsageError(f"{path} is {what}.")
+    refuse_other_formats(raw, name)
     if suffix == ".parquet":
         return _read_parquet(path)
     text = decode(raw, name)

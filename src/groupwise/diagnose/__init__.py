@@ -1,0 +1,1 @@
+"""Reading any trainer's log, and saying what it shows."""

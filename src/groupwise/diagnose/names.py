@@ -1,0 +1,102 @@
+"""What each trainer calls a metric."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from groupwise.errors import UsageError, suggest
+
+# For each role, its names without the words of `_FILLERS`. An earlier one is preferred.
+ROLES = {
+    "step": "global_step global_step_max_steps step steps iteration iter update",
+    "reward": "reward critic_score critic_rewards rewards objective_rlhf_reward objective_scores "
+    "episode_reward "
+    "env_reward rollout_reward rollout_raw_reward score return",
+    "held_out": "eval_reward val_reward test_reward eval_accuracy eval_acc val_accuracy val_acc "
+    "test_accuracy test_acc",
+    "reward_std": "reward_std rewards_std std_reward",
+    "advantage_spread": "adv_std advantage_std advantages_std critic_advantages_max",
+    "tied": "frac_reward_zero_std frac_zero_std zero_variance_fraction",
+    "loss": "loss actor_pg_loss policy_loss pg_loss loss_policy",
+    "grad_norm": "grad_norm actor_grad_norm optim_grad_norm gradient_norm",
+    "kl": "kl actor_kl_loss kl_loss actor_reward_kl_penalty critic_kl kl_divergence kl_div",
+    "entropy": "entropy actor_entropy actor_entropy_loss policy_entropy optim_entropy",
+    "length": "completions_length completion_length response_length response_len completion_len "
+    "completion_tokens response_tokens gen_len length",
+    "truncated": "completions_clipped_ratio response_length_clip_ratio response_clip_ratio is_truncated "
+    "truncated "
+    "truncation_rate truncated_ratio",
+    "clip": "clip_ratio_region clip_ratio actor_pg_clipfrac pg_clipfrac clip_fraction clipfrac "
+    "policy_clipfrac",
+    "logprob_gap": "same_weight_logprob_abs_diff sampling_sampling_logp_difference",
+    "probability_gap": "rollout_probs_diff",
+    "sampler_kl": "mismatch_kl rollout_corr_kl",
+    "censored": "censored_fraction",
+    "skipped_steps": "non_finite_steps",
+    "preference": "rewards_chosen rewards_margins rewards_rejected",
+}
+COMPONENT, COMPONENT_STD = "component", "component_std"
+
+_FILLERS = {"train", "training", "trainer", "mean", "avg", "average", "all", "total", "data"}
+_RANKS = {name: (role, rank) for role, names in ROLES.items() for rank, name in enumerate(names.split())}
+_PART = re.compile(r"(?:train ?/ ?)?rewards? ?/ ?(.+?)(?: ?/ ?(mean|std|min|max))?", re.IGNORECASE)
+_VALIDATION = re.compile(r"val-core/.*/mean@\d+|val/test_score/.*")
+_SIGNS = {
+    "groupwise": ("audit/mass", "time/sampling"),
+    "verl": ("actor/", "critic/", "val-core/", "val/test_score"),
+    "ms-swift": ("global_step/max_steps", "train_speed", "memory(GiB)"),
+    "TRL": ("completions/", "completion_length", "frac_reward_zero_std"),
+}
+
+
+@dataclass(frozen=True)
+class Meaning:
+    role: str
+    rank: int = 0
+    part: str = ""  # which part of the reward
+
+
+def trainer_of(names: Collection[str]) -> str | None:
+    signs = _SIGNS.items()
+    return next(
+        (trainer for trainer, own in signs if any(sign in name for name in names for sign in own)), None
+    )
+
+
+@dataclass(frozen=True)
+class Names:
+    chosen: Mapping[str, str] = field(default_factory=dict)  # the user's: a role for a column
+
+    @classmethod
+    def parse(cls, pairs: Collection[str]) -> "Names":
+        chosen = {}
+        for role, equals, column in (pair.partition("=") for pair in pairs):
+            if not equals or not column:
+                raise UsageError(f"--map {role}: write ROLE=COLUMN, such as --map reward=my_score.")
+            if role not in ROLES and not role.startswith("rewards/"):
+                raise UsageError(
+                    f'--map: there is no role "{role}". {suggest(role, [*ROLES, "rewards/NAME"])}'
+                )
+            chosen[column.strip().casefold()] = role
+        return cls(chosen)
+
+    def meaning(self, name: str) -> Meaning | None:
+        name = name.strip()[:300]
+        if role := self.chosen.get(name.casefold()):
+            return Meaning(role, -1) if role in ROLES else Meaning(COMPONENT, -1, role.partition("/")[2])
+        if _VALIDATION.fullmatch(name):
+            return Meaning("held_out", 50)
+        words = re.findall(r"[^\W_]+", name.casefold())
+        if known := _RANKS.get("_".join(word for word in words if word not in _FILLERS)):
+            # "total_steps" is the run's length, and "train_loss" its mean, in TRL's last row.
+            is_summary = name == "train_loss" or (known[0] == "step" and "total" in words)
+            return (
+                None if is_summary and known[0] == "step" else Meaning(known[0], known[1] + 50 * is_summary)
+            )
+        if (
+            (part := _PART.fullmatch(name))
+            and part[2] not in ("min", "max")
+            and part[1] not in ("min", "max")
+        ):
+            return Meaning(COMPONENT_STD if part[2] == "std" else COMPONENT, 0, part[1])
+        return None

@@ -1,0 +1,240 @@
+"""The report of one run, or of several together."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from groupwise.diagnose.diagnosis import Diagnosis
+from groupwise.diagnose.history import Series
+from groupwise.diagnose.transcripts import sample_groups
+from groupwise.figures import mean
+from groupwise.report.charts import style_of
+from groupwise.report.page import (
+    Block,
+    Browser,
+    Card,
+    Chart,
+    Charts,
+    Heading,
+    Legend,
+    Paragraph,
+    Table,
+    render,
+)
+from groupwise.report.timeline import Trace, timeline
+from groupwise.runs.files import write_text
+from groupwise.runs.run import Run
+from groupwise.terminal import excerpt, figure
+
+_TITLES = {
+    "reward": "Reward",
+    "held_out": "Held-out score",
+    "tied": "Tied groups",
+    "length": "Reply length, in tokens",
+    "truncated": "Truncated replies",
+    "entropy": "Entropy",
+    "kl": "KL from the start",
+    "grad_norm": "Gradient norm",
+    "censored": "Censored episodes",
+}
+# These get a chart only if a finding is about them.
+_MINOR = {
+    "loss": "Loss",
+    "reward_std": "Spread of the reward",
+    "advantage_spread": "Spread of the advantage",
+    "logprob_gap": "Gap between sampler and learner",
+    "probability_gap": "Gap between sampler and learner",
+    "sampler_kl": "KL between sampler and learner",
+}
+_TRANSCRIPT_BYTES = 5_000_000
+_MOST_PARTS, _MOST_EVALUATIONS, _MOST_TRACES = 12, 30, 28
+
+Labelled = Sequence[tuple[str, Diagnosis]]
+
+
+def _labels(diagnoses: Sequence[Diagnosis]) -> list[str]:
+    """As few of the last parts of their paths as tell the runs apart."""
+    paths = [
+        [*Path(item.history.path).absolute().parts, *filter(None, [item.history.name])] for item in diagnoses
+    ]
+    for count in range(1, max(map(len, paths)) + 1):
+        labels = [excerpt("/".join(path[-count:]), 120) for path in paths]
+        if len(set(labels)) == len(labels):
+            return labels
+    return [f"{number}. {excerpt(path[-1], 120)}" for number, path in enumerate(paths, 1)]
+
+
+def _findings(diagnosis: Diagnosis) -> Iterator[Block]:
+    for finding in diagnosis.findings:
+        since = "" if finding.from_step is None else f", from step {finding.from_step:,}"
+        tone = "good" if (finding.id, finding.severity) == ("learning", "info") else finding.severity
+        yield Card(tone, finding.id, finding.severity + since, finding.evidence, finding.advice)
+    yield from (
+        Paragraph(text)
+        for text in [*(note["text"] for note in diagnosis.notes), diagnosis.unchecked_text]
+        if text
+    )
+
+
+def _chart(
+    title: str, runs: Labelled, every: Sequence[Series | None], may_be_log: bool = False
+) -> Chart | None:
+    shown = [(index, series) for index, series in enumerate(every) if series][:_MOST_TRACES]
+    marks = [
+        (finding.from_step, finding.id + f" ({index + 1})" * (len(runs) > 1), finding.id == "learning")
+        for index, series in shown
+        for finding in runs[index][1].findings
+        if finding.metric == series.name
+        and finding.from_step is not None
+        and (finding.severity != "info" or (finding.id == "learning" and len(runs) == 1))
+    ]
+    traces = [Trace(index, series.steps, series.values) for index, series in shown]
+    return timeline(title, traces, marks[:6], may_be_log) if shown else None
+
+
+def _curves(runs: Labelled) -> Iterator[Chart | None]:
+    histories = [diagnosis.history for _, diagnosis in runs]
+    faulted = {
+        finding.metric
+        for _, diagnosis in runs
+        for finding in diagnosis.findings
+        if finding.severity != "info"
+    }
+    is_rl = any(history.get("reward") for history in histories)
+    for role, title in (_TITLES | _MINOR).items():
+        every = [history.get(role) for history in histories]
+        is_dull = role == "censored" and not any(series.values.any() for series in every if series)
+        if (
+            (role in _TITLES and not is_dull)
+            or (role == "loss" and not is_rl)
+            or any(series.name in faulted for series in every if series)
+        ):
+            yield _chart(title, runs, every, role in ("kl", "grad_norm", "loss"))
+    names = list(dict.fromkeys(name for history in histories for name in history.parts))
+    for name in names[:_MOST_PARTS] if len(names) > 1 or not is_rl else ():
+        yield _chart(f"Reward: {excerpt(name, 60)}", runs, [history.parts.get(name) for history in histories])
+
+
+def _evaluations(run: Run) -> Table:
+    every = run.evals
+    shown = [*every[: -1 : 1 + len(every) // _MOST_EVALUATIONS], *every[-1:]]
+    columns = {
+        "accuracy": ("accuracy", ".3f"),
+        "loss": ("loss", ".4g"),
+        "mean_reward": ("mean reward", ".3f"),
+        "mean_response_tokens": ("tokens", ".0f"),
+        "truncation_fraction": ("truncated", ".0%"),
+        "censored": ("censored", "d"),
+        "problems": ("problems", "d"),
+    }
+    keys = [key for key in columns if any(item.get(key) is not None for item in shown)]
+    rows = [
+        [f"{item['step']:,}", *(figure(item.get(key), columns[key][1]) for key in keys)] for item in shown
+    ]
+    return Table(["step", *(columns[key][0] for key in keys)], rows)
+
+
+def _audit(rows: Sequence[dict[str, Any]], chosen: str | None) -> Table | None:
+    weighed = [row for row in rows if row.get("audit/mass")]
+    mass = sum(row["audit/mass"] for row in weighed)
+    names = [
+        key.split("/")[1]
+        for row in weighed[-1:]
+        for key in row
+        if key.startswith("audit/") and key.endswith("/gated")
+    ]
+    gated, weights = (
+        [
+            sum((row.get(f"audit/{name}/{kind}") or 0) * row["audit/mass"] for row in weighed) / mass
+            for name in names
+        ]
+        for kind in ("gated", "weight")
+    )
+    header = ["", *(name + " (trained)" * (name == chosen) for name in names)]
+    cells = [
+        ["gated", *(f"{share:.2%}" for share in gated)],
+        ["mean weight", *(f"{weight:.3f}" for weight in weights)],
+    ]
+    return (
+        Table(header, cells, [[None, *gated], [None, *(abs(1 - weight) for weight in weights)]])
+        if names
+        else None
+    )
+
+
+def _time(runs: Sequence[tuple[str, Run, Sequence[dict[str, Any]]]]) -> Table:
+    table = []
+    for label, run, rows in runs:
+        sampling, training = (
+            sum(row.get(f"time/{kind}") or 0 for row in rows) for kind in ("sampling", "training")
+        )
+        whole = max(run.record.get("wall_seconds") or 0, sampling + training) or 1
+        parts = (
+            f"{seconds:,.1f} s ({seconds / whole:.0%})"
+            for seconds in (sampling, training, whole - sampling - training)
+        )
+        spent = sum((run.record.get("spent_usd") or {}).values())
+        table.append(
+            [
+                label,
+                *parts,
+                figure(mean(row.get("step_time") for row in rows), ",.2f") + " s",
+                f"${spent:,.2f}" if spent else "-",
+            ]
+        )
+    return Table(
+        ["run", "sampling and grading", "training", "loading, evaluating, saving", "a step", "spent"], table
+    )
+
+
+def _of_our_runs(runs: Sequence[tuple[str, Run]], has_several: bool) -> Iterator[Block]:
+    loaded = [(label, run, run.metrics) for label, run in runs]
+    sections: dict[str, list[tuple[str, Table | None]]] = {
+        "Held-out scores": [(label, _evaluations(run)) for label, run in runs if run.evals],
+        "Gate audit": [(label, _audit(rows, run.record.get("surrogate"))) for label, run, rows in loaded],
+    }
+    for title, tables in sections.items():
+        yield from [Heading(title, 2)] * any(table for _, table in tables)
+        for label, table in tables:
+            if table:
+                yield from [Heading(label, 3)] * has_several
+                yield table
+    yield from (Heading("Where the time went", 2), _time(loaded))
+    samples = [sample_groups(run, label * has_several, _TRANSCRIPT_BYTES // len(runs)) for label, run in runs]
+    if groups := [group for own, _ in samples for group in own]:
+        yield Heading("Groups and transcripts", 2)
+        if not all(is_all for _, is_all in samples):
+            yield Paragraph(
+                "These are a sample from all over the run. The folder rollouts/ has every episode."
+            )
+        yield Browser(groups, [label for label, _ in runs] * has_several)
+
+
+def _blocks(runs: Labelled) -> Iterator[Block]:
+    for number, (label, diagnosis) in enumerate(runs, 1):
+        history = diagnosis.history
+        yield Heading(f"{number}. {label}: " * (len(runs) > 1) + diagnosis.answer, 2)
+        record = history.run.record if history.run else {}
+        facts = (
+            [record["config"]["model"]["name"], record["status"], record.get("error")]
+            if record
+            else [history.format]
+        )
+        yield Paragraph(" · ".join(filter(None, [f"{history.steps:,} steps", *facts])))
+        yield from _findings(diagnosis)
+    yield Heading("Curves, by step", 2)
+    if len(runs) > 1:
+        yield Legend(
+            [
+                (f"{index + 1}. {label}", style_of(index)[0])
+                for index, (label, _) in enumerate(runs[:_MOST_TRACES])
+            ]
+        )
+    yield Charts(list(filter(None, _curves(runs))))
+    if ours := [(label, diagnosis.history.run) for label, diagnosis in runs if diagnosis.history.run]:
+        yield from _of_our_runs(ours, len(runs) > 1)
+
+
+def write_report(diagnoses: Sequence[Diagnosis], path: Path) -> None:
+    runs = list(zip(_labels(diagnoses), diagnoses, strict=True))
+    write_text(path, render(runs[0][0] if len(runs) == 1 else f"{len(runs)} runs", list(_blocks(runs))))

@@ -1,0 +1,1 @@
+"""From files to rows of metrics. The content decides the format, because names lie."""

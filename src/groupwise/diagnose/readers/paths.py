@@ -1,0 +1,124 @@
+"""Finding the runs behind a path."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from groupwise.diagnose.history import Collector, History, Series
+from groupwise.diagnose.names import Names
+from groupwise.diagnose.readers.console import read_console
+from groupwise.diagnose.readers.events import is_events, read_events
+from groupwise.diagnose.readers.json_logs import read_json_log
+from groupwise.errors import UsageError, suggest
+from groupwise.runs.checkpoints import by_step
+from groupwise.runs.run import Run
+from groupwise.tasks.data.files import decode, refuse_other_formats
+
+MAX_BYTES = 512 << 20
+
+_JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"')
+_NESTED = re.compile(r'(?:[\[{]\s*(?:"[^"]{0,40}"\s*:\s*)?){200}')
+_LOG_NAMES = ("logging.jsonl", "metrics.jsonl", "trainer_log.jsonl", "metrics.csv", "output.log")
+_SEARCHED_DEPTH = 3
+
+
+def _bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = b"" if path.stat().st_size > MAX_BYTES else file.read(MAX_BYTES + 1)
+        if max(len(data), path.stat().st_size) > MAX_BYTES:
+            raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MB. Keep only the lines with metrics.")
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    return data
+
+
+def _text(data: bytes, name: str) -> str:
+    refuse_other_formats(data, name)
+    try:
+        return decode(data, name)
+    except UsageError:  # a console's log can hold any bytes, and a cut can fall inside a character
+        return data.decode("utf-8-sig", "replace").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_file(path: Path, names: Names) -> list[History]:
+    name, data = str(path), _bytes(path)
+    if is_events(data):
+        return [Collector(names).extend(read_events(data)).history(name, "tensorboard")]
+    text = _text(data, name)
+    del data
+    try:
+        if _NESTED.match(text.lstrip()[:20_000]):
+            raise RecursionError
+        form, rows = read_json_log(text, name) if _JSON_START.match(text) else read_console(text, names)
+    except RecursionError:
+        raise UsageError(f"{name} is nested too deeply to be a log.") from None
+    if rows or form == "trainer_state":
+        history = Collector(names).extend(rows).history(name, form)
+        history.trainer = history.trainer or ("TRL" if form in ("trainer_state", "trl console") else None)
+        return [history]
+    from groupwise.diagnose.readers.tables import read_table
+
+    form, runs = read_table(text, name, names)
+    return [Collector(names).extend(rows).history(name, form, run) for run, rows in runs.items()]
+
+
+def read_run(run: Run, names: Names, name: str | None = None) -> History:
+    history = Collector(names).extend(run.metrics).history(name or str(run.folder), "groupwise")
+    history.run, history.trainer = run, "groupwise"
+    add_evaluations(history, run.evals)
+    return history
+
+
+def add_evaluations(history: History, evaluations: Iterable[dict[str, Any]]) -> None:
+    history.evaluations = [item for item in evaluations if item.get("accuracy") is not None]
+    if points := [(item["step"], item["accuracy"]) for item in history.evaluations]:
+        history.raw["held_out"] = Series("accuracy", *np.array(points, dtype=float).T)
+
+
+def _read_folder(folder: Path, names: Names, depth: int) -> Iterator[History]:
+    if (folder / "run.json").is_file() and b'"format_version"' in _bytes(folder / "run.json")[:200]:
+        yield read_run(Run(folder), names, str(folder))
+        return
+    states = [place / "trainer_state.json" for place in (folder, *reversed(by_step(folder).values()))]
+    logs = [*(folder / name for name in _LOG_NAMES[:1]), *states, *(folder / name for name in _LOG_NAMES[1:])]
+    if log := next((path for path in logs if path.is_file()), None):
+        yield from _read_file(log, names)
+    elif events := sorted(folder.glob("*tfevents*")):  # a resumed run has several, named by their time
+        rows = (row for path in events if path.is_file() for row in read_events(_bytes(path)))
+        yield Collector(names).extend(rows).history(str(folder), "tensorboard")
+    elif depth:
+        for inner in sorted(path for path in folder.glob("[!.]*") if path.is_dir()):
+            yield from _read_folder(inner, names, depth - 1)
+
+
+def _read_path(path: Path, names: Names) -> list[History]:
+    histories = list(_read_folder(path, names, _SEARCHED_DEPTH)) if path.is_dir() else _read_file(path, names)
+    if readable := [history for history in histories if history.raw or history.parts or history.run]:
+        return readable
+    if unknown := list(dict.fromkeys(name for history in histories for name in history.unknown)):
+        listed = ", ".join(f"{name:.40}" for name in unknown[:20])
+        raise UsageError(
+            f"{path} has no metric that groupwise knows, among: {listed}. Name them, as in --map "
+            "reward=COLUMN."
+        )
+    raise UsageError(
+        f"{path} holds no metrics. Give a run folder, a trainer_state.json, a console log of TRL or verl, "
+        "JSON Lines, CSV or TensorBoard events."
+    )
+
+
+def read_paths(paths: Iterable[Path], names: Names) -> list[History]:
+    histories = [history for path in paths for history in _read_path(path, names)]
+    used = (series for item in histories for series in [*item.raw.values(), *item.parts.values()])
+    found = {series.name.strip().casefold() for series in used}
+    for column, role in names.chosen.items():
+        if column not in found and role != "step":
+            unknown = dict.fromkeys(name for history in histories for name in history.unknown)
+            raise UsageError(
+                f'--map: no log has numbers under "{column}". {suggest(column, list(unknown)[:200])}'
+            )
+    return histories

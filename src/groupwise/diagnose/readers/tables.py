@@ -1,0 +1,60 @@
+"""CSV and TSV: a column a metric, a row a value, or W&B's export of several runs."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from groupwise.diagnose.names import Names
+from groupwise.tasks.columns import plain_name
+from groupwise.tasks.data.delimited import read_delimited
+
+Rows = list[dict[str, Any]]
+
+_DECIMAL_COMMA = re.compile(r"-?(?:0,\d+|\d+,(?:\d{1,2}|\d{4,})|\d+,\d+[eE][-+]?\d+)%?")
+_HEADER = frozenset(["step", "global_step", "reward", "loss", "train_global_step"])
+
+
+def _without_cut_off_line(text: str) -> str:
+    before, _, last = text.rpartition("\n")
+    whole = before.rpartition("\n")[2]
+    is_cut = last.count('"') % 2 or any(last.count(mark) < whole.count(mark) for mark in ",;\t")
+    return before if last and is_cut and len(last) < len(whole) else text
+
+
+def _read_commas(rows: Rows) -> None:
+    """As decimal marks if any cell can only be read so, and else as thousands marks."""
+    cells = [(row, key, text) for row in rows for key, text in row.items() if text and "," in text]
+    is_decimal = any(_DECIMAL_COMMA.fullmatch(text) for _, _, text in cells)
+    for row, key, text in cells:
+        row[key] = text.replace(".", "").replace(",", ".") if is_decimal else text.replace(",", "")
+
+
+def read_table(text: str, name: str, names: Names) -> tuple[str, dict[str | None, Rows]]:
+    """The format, and the rows of each run."""
+    table = read_delimited(_without_cut_off_line(text), name, _HEADER, tabs_first=False)
+    _read_commas(table.rows)
+    columns = {plain_name(column): column for column in table.columns()}
+    runs: dict[str | None, Rows] = defaultdict(list)
+    exported = [
+        column for column in table.columns() if " - " in column and not column.endswith(("__MIN", "__MAX"))
+    ]
+    if any(names.meaning(column.rpartition(" - ")[2]) for column in exported):
+        axis = table.columns()[0]
+        by_run: dict[str, dict[str, str]] = defaultdict(dict)
+        for column in exported:
+            run, _, metric = column.rpartition(" - ")
+            by_run[run] |= {} if metric == "_step" else {metric: column}
+        for run, own in by_run.items():
+            rows = ({metric: row.get(column) for metric, column in own.items()} for row in table.rows)
+            runs[run] = [
+                row | {"step": whole.get(axis)}
+                for row, whole in zip(rows, table.rows, strict=True)
+                if any(row.values())
+            ]
+        return "wandb csv", runs
+    label = next((columns[key] for key in ("run", "run_name", "run_id") if key in columns), None)
+    tag = next((columns[key] for key in ("tag", "key", "metric", "name") if key in columns), None)
+    for row in table.rows:
+        named = {row[tag]: row.get(columns["value"])} if tag and "value" in columns and row.get(tag) else {}
+        runs[row.get(label) if label else None].append(row | named)
+    return "csv", runs

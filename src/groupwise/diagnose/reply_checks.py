@@ -1,0 +1,104 @@
+"""Checks of what happens to the replies."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from groupwise.diagnose.findings import Finding, figure
+from groupwise.diagnose.history import History, Series
+from groupwise.diagnose.trends import block_means, chance_of_rise, early, late, onset
+
+_FEWEST_STEPS = 8
+
+
+def truncation(history: History) -> Iterator[Finding]:
+    share, length = history.get("truncated"), history.get("length")
+    if share and (level := late(share.values).mean()) >= 0.3:
+        series, cut, evidence = (
+            share,
+            share.values >= 0.25,
+            f"At the end, {level:.0%} of the replies are cut off.",
+        )
+    elif (
+        not share
+        and length
+        and len(length) >= _FEWEST_STEPS
+        and (top := length.values.max()) >= 64
+        and top % 1 == 0
+    ):
+        # A mean reaches a whole number again and again only at the limit.
+        series, cut = length, length.values >= 0.97 * top
+        evidence = f"At the end, {length.name} stays at {figure(top)}, which must be the limit."
+        if late(cut).mean() < 0.6 or (length.values == top).sum() < 3:
+            return
+    else:
+        return
+    advice = "Raise {tokens}, see that the model ends its replies, or {mask}."
+    yield Finding("truncation", "warning", series.name, series.step(onset(cut)), evidence, advice)
+
+
+def _shrinking(series: Series) -> tuple[float, float, int]:
+    """Its highest level, its level at the end, and the step at which it had gone half the way, in ratio."""
+    means, end = block_means(series.values, 50), float(np.median(late(series.values)))
+    return means.max(), end, series.step(onset(series.values <= np.sqrt(abs(means.max() * end))))
+
+
+def length_change(history: History) -> Iterator[Finding]:
+    if not (length := history.get("length")) or len(length) < _FEWEST_STEPS:
+        return
+    (peak, end, step), start = _shrinking(length), float(np.median(early(length.values)))
+    if peak > 0 and end <= peak / (4 if end <= 32 else 8) and chance_of_rise(-length.values) < 0.5:
+        yield Finding(
+            "length-collapse",
+            "warning",
+            length.name,
+            step,
+            f"{length.name} fell from {figure(peak)} to {figure(end)} tokens.",
+            "Read some replies. If a bare guess earns the reward, pay for the form that you want, or raise "
+            "{kl}.",
+        )
+    elif end >= 2 * start > 0 and chance_of_rise(length.values) < 0.02:
+        reward = history.get("reward")
+        pays = reward and chance_of_rise(reward.values) < 0.02
+        yield Finding(
+            "length-growth",
+            "info" if pays else "warning",
+            length.name,
+            length.step(onset(length.values > np.sqrt(start * end))),
+            f"{length.name} grew from {figure(start)} to {figure(end)} "
+            f"tokens{', as the reward rose' * bool(pays)}.",
+            "See that {tokens} leaves room. If the replies only repeat themselves, add a length penalty.",
+        )
+
+
+def entropy_collapse(history: History) -> Iterator[Finding]:
+    if (entropy := history.get("entropy")) and len(entropy) >= _FEWEST_STEPS and entropy.values.min() >= 0:
+        peak, end, step = _shrinking(entropy)
+        # Entropy falls in every healthy run, so it takes a great fall to a level that leaves no choice.
+        if end < min(0.1, peak / 10):
+            yield Finding(
+                "entropy-collapse",
+                "warning",
+                entropy.name,
+                step,
+                f"{entropy.name} fell from {figure(peak)} to {figure(end)}, so the policy hardly explores.",
+                "Unless the task is solved, lower {rate}, or raise {high} or {temperature}.",
+            )
+
+
+def censoring(history: History) -> Iterator[Finding]:
+    if (lost := history.get("censored")) and (
+        level := max(lost.values.mean(), late(lost.values).mean())
+    ) >= 0.1:
+        yield Finding(
+            "censoring",
+            "warning",
+            lost.name,
+            lost.step(
+                onset(lost.values >= level / 2)
+                if late(lost.values).mean() >= 0.1
+                else int(np.argmax(lost.values > 0))
+            ),
+            f"{level:.0%} of the episodes are censored, and so teach nothing.",
+            "Look at their reasons in the rollouts. Raise rollout.timeout, or mend what fails.",
+        )

@@ -1,0 +1,155 @@
+"""Checks of whether the reward gives a signal."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from groupwise.diagnose.findings import Finding, Severity, figure
+from groupwise.diagnose.history import History, Series
+from groupwise.diagnose.trends import early, late, onset
+from groupwise.diagnose.verdict import ENOUGH_STEPS
+
+FEWEST_STEPS = 5
+
+_RIGHTNESS = re.compile(r"acc|correct|answer|solve|success|math|countdown", re.IGNORECASE)
+_PENALTY = re.compile(r"len|penal|long|repet", re.IGNORECASE)
+_EASIER = "Check the reward on a few replies, then start from easier problems or an SFT warm start"
+
+
+def _rewards(history: History) -> list[Series]:
+    """The total, and its parts unless one is all of it."""
+    total = history.get("reward")
+    parts = [
+        part for part in history.parts.values() if not (total and np.array_equal(part.values, total.values))
+    ]
+    return [series for series in (total, *parts) if series and len(series) >= FEWEST_STEPS]
+
+
+def _is_saturated(history: History, series: Series) -> bool:
+    values, end = series.values, late(series.values)
+    if (spread := history.get("reward_std")) and late(spread.values).mean() > 0.25 * abs(values.max()):
+        return False
+    if values.min() >= 0 and values.max() <= 1 and end.mean() >= 0.95:
+        return True
+    # On any other scale, the ceiling shows as a best value that is reached again and again.
+    return bool((end == values.max()).mean() >= 0.6 and early(values).mean() < values.max())
+
+
+def saturated(history: History) -> Iterator[Finding]:
+    if (reward := history.get("reward")) and len(reward) >= FEWEST_STEPS and _is_saturated(history, reward):
+        top = reward.values.max()
+        yield Finding(
+            "saturated",
+            "warning",
+            reward.name,
+            reward.step(onset(reward.values >= top - 0.06 * abs(top))),
+            f"{reward.name} is at {figure(late(reward.values).mean())}, and its best is {figure(top)}.",
+            "There is little left to learn from these problems. Stop, or add harder ones.",
+        )
+
+
+def at_floor(history: History) -> Iterator[Finding]:
+    for series in _rewards(history):
+        values, is_total = series.values, series.name == getattr(history.get("reward"), "name", None)
+        floor, level, hits = values.min(), late(values).mean(), int((values == values.min()).sum())
+        # A floor shows as a worst value that comes again. At 0, a little more is sparse, and a part is dead.
+        near = 0.15 * max(-floor, np.ptp(values)) if floor < 0 else 0.005 * max(1, values.max()) * is_total
+        if floor <= 0 < near and hits >= max(3, len(values) / 20) and level - floor <= near:
+            is_stuck = is_total and level == floor and len(values) >= ENOUGH_STEPS
+            yield Finding(
+                "reward-at-floor",
+                "critical" if is_stuck else "warning",
+                series.name,
+                series.step(onset(values - floor <= 2 * near)),
+                f"{series.name} ends at {figure(level)}, and was at its floor of {figure(floor)} in "
+                f"{hits:,} of {len(values):,} steps.",
+                f"Nearly every reply gets the worst score. {_EASIER}, or raise {{tokens}} if replies are "
+                "cut off.",
+            )
+
+
+def sparse(history: History) -> Iterator[Finding]:
+    total, tied = history.get("reward"), history.get("tied")
+    for series in _rewards(history):
+        values, is_total = series.values, total and series.name == total.name
+        is_dense = is_total and tied and late(tied.values).mean() < 0.3
+        level = late(values).mean()
+        if (
+            (is_total or _RIGHTNESS.search(series.name))
+            and not is_dense
+            and values.min() >= 0
+            and 0 < level < 0.08
+            and values.max() <= 2
+        ):
+            yield Finding(
+                "sparse-reward",
+                "warning",
+                series.name,
+                series.step(onset(values < 0.16)),
+                f"{series.name} went from {figure(early(values).mean())} to only {figure(level)}, so most "
+                "groups have no right answer to learn from.",
+                f"{_EASIER}, or raise {{group}}.",
+            )
+
+
+def dead(history: History) -> Iterator[Finding]:
+    for name, series in history.parts.items():
+        values, spread = series.values, history.part_spreads.get(name)
+        varied = np.flatnonzero(values != values[-1])
+        since = int(varied[-1]) + 1 if len(varied) else 0
+        has_died = (
+            values[-1] == 0 <= values.min() and since <= len(values) / 4 and len(values) >= ENOUGH_STEPS
+        )
+        if (
+            len(values) < FEWEST_STEPS
+            or (since and not has_died)
+            or (spread and late(spread.values).max() > 1e-9)
+        ):
+            continue
+        # A test that is always passed, or a penalty that is never due, does no harm.
+        severity: Severity = (
+            "info" if values[-1] > 0 or (values[-1] == 0 and _PENALTY.search(name)) else "warning"
+        )
+        yield Finding(
+            "dead-reward",
+            severity,
+            series.name,
+            series.step(since),
+            f"{series.name} is {figure(values[-1])} in all of the last {len(values) - since:,} steps, so it "
+            "teaches nothing.",
+            "Try it on a reply that should earn it. If it works, the model never gets there: show the form "
+            "in the prompt, or pay for part of it."
+            if severity == "warning"
+            else "Nothing, if every reply deserves that.",
+        )
+
+
+def _ties(history: History) -> tuple[Series, str] | None:
+    if tied := history.get("tied"):
+        return tied, "of the groups tie"
+    # TRL's reward_std may be over the whole batch, so it can be large although every group ties.
+    signs = [
+        series for role in ("advantage_spread", "reward_std", "grad_norm") if (series := history.get(role))
+    ]
+    zeros = [Series(sign.name, sign.steps, (np.abs(sign.values) < 1e-9).astype(float)) for sign in signs]
+    best = max(zeros, key=lambda series: late(series.values).mean(), default=None)
+    return (best, f"of the steps have {best.name} = 0, as when every group ties") if best else None
+
+
+def zero_variance(history: History) -> Iterator[Finding]:
+    if not (found := _ties(history)) or len(found[0]) < FEWEST_STEPS:
+        return
+    (tied, words), reward = found, history.get("reward")
+    if (share := late(tied.values).mean()) >= 0.75 and tied.values[
+        -min(len(tied), ENOUGH_STEPS) :
+    ].mean() >= 0.7:
+        is_stuck = len(tied) >= ENOUGH_STEPS and tied.values[-max(ENOUGH_STEPS, len(tied) // 5) :].min() == 1
+        yield Finding(
+            "zero-variance",
+            "critical" if is_stuck and not (reward and _is_saturated(history, reward)) else "warning",
+            tied.name,
+            tied.step(onset(tied.values >= 0.7)),
+            f"At the end, {share:.0%} {words}. A tied group gives no gradient.",
+            "Use problems that the model sometimes solves, raise {group} or {temperature}, or {refill}.",
+        )

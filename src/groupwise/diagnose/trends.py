@@ -1,0 +1,124 @@
+"""Whether a noisy, autocorrelated series really moves, and from where."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtr
+
+FEWEST_FOR_A_TREND = 5
+
+_BLOCKS = 12
+_MOST_POINTS = 2000
+_CERTAIN = 6  # standard deviations
+_LONG_ENOUGH = 60
+
+
+def block_means(values: np.ndarray, count: int) -> np.ndarray:
+    return np.array([block.mean() for block in np.array_split(values, min(count, len(values)))])
+
+
+def early(values: np.ndarray) -> np.ndarray:
+    """The first tenth."""
+    return values[: max(min(3, (len(values) + 1) // 2), len(values) // 10)]
+
+
+def late(values: np.ndarray) -> np.ndarray:
+    """The last fifth."""
+    return values[-max(min(5, (len(values) + 1) // 2), len(values) // 5) :]
+
+
+def onset(holds: np.ndarray) -> int:
+    """The index from which on something holds, more often than not."""
+    return int(np.argmax(np.cumsum(holds[::-1] - 0.5)[::-1]))
+
+
+def _residuals(values: np.ndarray, *shapes: np.ndarray) -> np.ndarray:
+    basis = np.stack([np.ones(len(values)), *shapes], axis=1)
+    residuals: np.ndarray = values - basis @ np.linalg.lstsq(basis, values, rcond=None)[0]
+    return residuals
+
+
+def _chance_of_slope(values: np.ndarray, shape: np.ndarray, inflation: float) -> float:
+    """Student's one-sided test, with the variance of the slope multiplied."""
+    shape, freedom = shape - shape.mean(), len(values) - 2
+    slope = shape @ values / (shape @ shape)
+    error = math.sqrt(inflation * np.square(_residuals(values, shape)).sum() / freedom / (shape @ shape))
+    return float(stdtr(freedom, -slope / error)) if error else float(slope <= 0)
+
+
+def _memory(values: np.ndarray, time: np.ndarray) -> float:
+    """The correlation of neighbouring steps around a curve, corrected for what the fit takes from it."""
+    shapes = [time, np.log(time), time**2, time**3][: max(1, len(values) // 6)]
+    noise = _residuals(values, *shapes)
+    seen = noise[1:] @ noise[:-1] / (noise @ noise) if noise.any() else 0
+    return float(np.clip(seen + (len(shapes) + 1) * (1 + 1.5 * max(seen, 0)) / len(values), 0, 0.95))
+
+
+def chance_of_rise(values: np.ndarray) -> float:
+    """The chance that a flat series would rise as clearly, steadily or mostly at first.
+
+    The test is on a dozen block means, which are nearly normal and nearly independent. What correlation is
+    left between them follows from that of single steps.
+    """
+    if len(values) < FEWEST_FOR_A_TREND or np.ptp(values) <= 1e-12 * np.abs(values).max():
+        return 1.0
+    values = block_means(values, _MOST_POINTS) if len(values) > _MOST_POINTS else values
+    time = np.arange(1, len(values) + 1) / len(values)
+    memory, size = _memory(values, time), max(1, round(len(values) / _BLOCKS))
+    lags = np.abs(np.arange(size)[:, None] - np.arange(size))
+    between = float(
+        (memory ** (size + np.arange(size)[:, None] - np.arange(size))).sum() / (memory**lags).sum()
+    )
+    means, inflation = block_means(values, _BLOCKS), (1 + between) / (1 - between)
+    chances = [
+        _chance_of_slope(means, block_means(shape, _BLOCKS), inflation) for shape in (time, np.log(time))
+    ]
+    # A short series cannot show how far it wanders, so it has to be the more convincing.
+    return min(1.0, 2 * min(chances) * max(1, _LONG_ENOUGH / len(values)) ** 1.5)
+
+
+def level_noise(values: np.ndarray, window: float) -> float:
+    """The standard deviation of a mean over so many steps, from differences, which a trend hardly touches."""
+    # Without the largest, which a single cliff makes.
+    first, second = (np.sort(np.square(values[lag:] - values[:-lag]))[:-lag].mean() for lag in (1, 2))
+    if not first:
+        return 0.0
+    memory = float(
+        np.clip(second / first - 1 + 1.5 / math.sqrt(len(values)), 0, min(0.97, 1 - 4 / len(values)))
+    )
+    return math.sqrt(first / 2 / (1 - memory) * min(1, (1 + memory) / (1 - memory) / window))
+
+
+def has_leapt(values: np.ndarray) -> bool:
+    """Whether its end lies so far above its start that the shape of the way there does not matter."""
+    start, end = early(values), early(values[::-1])
+    return len(values) >= 12 and bool(
+        end.mean() - start.mean() > _CERTAIN * level_noise(values, len(start)) + 1e-12
+    )
+
+
+def may_rise(values: np.ndarray) -> bool:
+    """Whether it would be rising, if its steps were independent."""
+    start, end = early(values), late(values)
+    variance = np.square(np.diff(values)).mean() / 2 if len(values) > 1 else math.inf
+    return bool(end.mean() - start.mean() > 2 * math.sqrt(variance * (1 / len(start) + 1 / len(end))))
+
+
+@dataclass(frozen=True)
+class Fall:
+    peak: float
+    peak_index: int
+    end: float
+
+
+def fall(values: np.ndarray) -> Fall | None:
+    """From the best stretch to the end, if noise cannot explain it."""
+    if len(values) < 12:
+        return None
+    count = min(40, len(values) // 2)
+    means, size = block_means(values, count), len(values) / count
+    levels = (means[1:] + means[:-1]) / 2
+    best, tail = int(np.argmax(levels)), values[-max(3, len(values) // 20) :]
+    is_real = levels[best] - tail.mean() > _CERTAIN * level_noise(values, len(tail))
+    return Fall(levels[best], int((best + 1) * size), tail.mean()) if is_real else None

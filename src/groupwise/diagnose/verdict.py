@@ -1,0 +1,126 @@
+"""Is this run learning?"""
+
+import math
+
+import numpy as np
+from scipy.special import stdtr
+
+from groupwise.diagnose.findings import Finding, figure
+from groupwise.diagnose.history import History, Series
+from groupwise.diagnose.trends import chance_of_rise, early, fall, has_leapt, late, may_rise, onset
+from groupwise.figures import scores_by_problem
+
+ENOUGH_STEPS = 20
+
+_LEAP, _CLEAR, _SUGGESTIVE = 0.001, 0.02, 0.2
+
+
+def is_share(values: np.ndarray) -> bool:
+    return bool(values.min() >= 0 and 0.02 < values.max() <= 1)
+
+
+def _scale(history: History, series: Series) -> float:
+    """About how far single episodes' rewards lie apart. A change of a tenth of it matters."""
+    spread = (
+        history.get("reward_std")
+        if series.name != getattr(history.raw.get("held_out"), "name", None)
+        else None
+    )
+    known = float(spread.values.mean()) if spread else 0.0
+    return max(known, 0.2) if is_share(series.values) else known or 0.2 * abs(float(series.values.mean()))
+
+
+def _change(series: Series) -> tuple[float, float]:
+    return float(early(series.values).mean()), float(late(series.values).mean())
+
+
+def _paired_chance(history: History) -> float:
+    """Of so large a gain from the first evaluation to the last, problem by problem."""
+    first, last = (scores_by_problem(history.evaluations[index]) for index in (0, -1))
+    gains = np.array([np.mean(last[name]) - np.mean(own) for name, own in first.items() if name in last])
+    if len(gains) < 8 or gains.mean() <= 0:
+        return 1.0
+    return float(stdtr(len(gains) - 1, -gains.mean() / (gains.std(ddof=1) / math.sqrt(len(gains)) or 1e-12)))
+
+
+def _collapse(history: History, series: Series) -> Finding | None:
+    if not (found := fall(values := series.values)):
+        return None
+    drop, start = found.peak - found.end, _change(series)[0]
+    least = found.peak / 3 if is_share(values) and found.peak > 0.1 else _scale(history, series)
+    if drop <= max((found.peak - start) / 2, least):
+        return None
+    began = found.peak_index + onset(values[found.peak_index :] < found.peak - drop / 2)
+    return Finding(
+        "reward-collapse",
+        "critical",
+        series.name,
+        series.step(began),
+        f"{series.name} fell from {figure(found.peak)}, around step {series.step(found.peak_index)}, to "
+        f"{figure(found.end)}.",
+        "Go back to a checkpoint from before that, then lower {rate} or raise {kl}.",
+    )
+
+
+def _measured(history: History, series: Series, is_held_out: bool) -> tuple[float, bool, str]:
+    """The chance that its rise is noise, whether the rise is large enough to matter, and both in words."""
+    (start, end), chance = _change(series), chance_of_rise(series.values)
+    chance = min(chance, _LEAP) if has_leapt(series.values) else chance
+    if is_held_out and len(history.evaluations) > 1:
+        (start, end), chance = series.values[[0, -1]].tolist(), _paired_chance(history)
+    kind = "Held-out " * is_held_out
+    text = f"{kind}{series.name} went from {figure(start)} to {figure(end)} over {len(series):,} points"
+    matters = end - start >= _scale(history, series) / 10
+    if chance < _CLEAR:
+        return (
+            chance,
+            matters,
+            f"{text}, a {'clear rise' if matters else 'rise too small to matter'} (p = {chance:.1g}).",
+        )
+    return chance, matters, f"{text}{f', which noise could explain (p = {chance:.1g})' * (end > start)}."
+
+
+def verdict(history: History) -> Finding:
+    reward, held_out = history.get("reward"), history.get("held_out")
+    if not reward and len(history.parts) == 1:
+        reward = next(iter(history.parts.values()))
+    present = [series for series in (reward, held_out) if series]
+    if not present:
+        advice = "If it has one under another name, pass --map reward=COLUMN."
+        return Finding("inconclusive", "info", None, None, "The log has no reward.", advice)
+    if collapse := next(filter(None, (_collapse(history, series) for series in present)), None):
+        return collapse
+    results = [(series, *_measured(history, series, series is held_out)) for series in present]
+    evidence = " ".join(text for *_, text in results)
+    series, chance = min(
+        ((series, chance if matters else 1.0) for series, chance, matters, _ in results),
+        key=lambda pair: pair[1],
+    )
+    if chance * len(results) < _CLEAR:
+        start, end = _change(series)
+        step = series.step(onset(series.values > start + (end - start) / 4))
+        if held_out and len(held_out) > 1 and np.diff(_change(held_out))[0] < -_scale(history, held_out) / 4:
+            advice = "But the held-out score fell. Read some replies: the policy may be gaming the reward."
+            return Finding("learning", "warning", series.name, step, evidence, advice)
+        return Finding(
+            "learning",
+            "info",
+            series.name,
+            step,
+            evidence,
+            "Read some replies, to see that the reward pays for what you want.",
+        )
+    is_open = any(matters and may_rise(series.values) for series, _, matters, _ in results)
+    if is_open or chance < _SUGGESTIVE or max(map(len, present)) < ENOUGH_STEPS:
+        return Finding(
+            "inconclusive",
+            "info",
+            series.name,
+            None,
+            evidence,
+            "Train for longer, or raise {batch} for less noise.",
+        )
+    advice = (
+        "Mend any other finding first. If there is none, raise {rate}, and check the reward on a few replies."
+    )
+    return Finding("no-learning", "warning", series.name, series.step(0), evidence, advice)
