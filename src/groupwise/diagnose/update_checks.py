@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from groupwise.diagnose.findings import Finding, figure
+from groupwise.diagnose.findings import Finding, Severity, figure
 from groupwise.diagnose.history import History, Series
 from groupwise.diagnose.trends import early, late, onset
 
@@ -32,9 +32,8 @@ def kl_blowup(history: History) -> Iterator[Finding]:
             f"{kl.name} is usually {figure(np.median(values))}, but leapt {len(spikes):,} times, up to "
             f"{figure(values.max())}."
         )
-        yield Finding(
-            "kl-blowup", "warning", kl.name, kl.step(spikes[0]), evidence, "Lower {norm} or {rate}."
-        )
+        severity: Severity = "critical" if len(spikes) > max(2, len(values) / 100) else "warning"
+        yield Finding("kl-blowup", severity, kl.name, kl.step(spikes[0]), evidence, "Lower {norm} or {rate}.")
 
 
 def _untied(history: History, norm: Series) -> Series:
