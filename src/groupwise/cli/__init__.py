@@ -11,6 +11,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError
 
 import groupwise
+from groupwise.cli import fidelity
 from groupwise.cli.check import check
 from groupwise.cli.diagnose import diagnose, report
 from groupwise.cli.eval import evaluate
@@ -39,6 +40,14 @@ def run(arguments: Sequence[str]) -> int:
     for function in (train, sft, check, study, diagnose, report, grade, import_trl, merge):
         app.command(function)
     app.command(evaluate, name="eval")
+    measuring = App(
+        name="fidelity",
+        help="Measure how far a quantised model or an engine is from a reference.",
+        help_format="plaintext",
+    )
+    measuring.command(fidelity.score)
+    measuring.command(fidelity.compare)
+    app.command(measuring)
     try:
         command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
         return command(*bound.args, **bound.kwargs) or 0

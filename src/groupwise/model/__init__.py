@@ -1,0 +1,10 @@
+import logging
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """transformers imports torchao if it is installed, which complains of CUDA kernels that we do not use."""
+    return not any(words in record.getMessage() for words in ("Failed to load", "is an Enum subclass"))
+
+
+for _name in ("torchao", "torch.utils._pytree"):
+    logging.getLogger(_name).addFilter(_is_news)

@@ -53,7 +53,7 @@ class Chat:
             tokenizer.chat_template = _template_text(model.chat_template)
         self._wraps_strings = bool(tokenizer.chat_template) if task.chat is None else task.chat
         bos = tokenizer.bos_token_id
-        self._bos = (bos,) if bos is not None and tokenizer.encode("a")[:1] == [bos] else ()
+        self.bos = (bos,) if bos is not None and tokenizer.encode("a")[:1] == [bos] else ()
         self.tools = ToolFormat(tokenizer, self._render_open, self._written_reply)
         self.thinking = self._mode()
 
@@ -129,6 +129,11 @@ class Chat:
     def prompt_text(self, problem: Problem) -> str:
         return self.context_text(self.messages(problem), _tools(problem), self._is_plain(problem))
 
+    def whole_text(self, problem: Problem) -> str:
+        """A conversation as the template writes it, with no reply to follow."""
+        messages, tools = self.tools.prepare(self.messages(problem), _tools(problem))
+        return self._render(messages, self._thinking, False, tools)
+
     def _reply_text(self, problem: Problem, messages: Sequence[Message], context: str) -> str:
         """The last message as the template writes it after `context`, but with all of its reasoning."""
         message, before = messages[-1], context.rstrip().removesuffix("<think>")
@@ -184,7 +189,7 @@ class Chat:
     def encode(self, text: str) -> tuple[int, ...]:
         """With exactly one BOS where the model wants one, whether or not the text spells it."""
         ids = self.encode_part(text)
-        return ids if ids[:1] == self._bos else self._bos + ids
+        return ids if ids[:1] == self.bos else self.bos + ids
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}

@@ -155,14 +155,14 @@ class ModelSource:
         base = self.base_commit or _folder_hash(Path(self.base))
         return f"{_folder_hash(self.adapter)[:32]}+{base}" if self.adapter else base
 
-    def load(self, device: Device, folder: Path | None = None) -> Any:
-        """The stock model, with fp32 master weights and without dropout. `folder` has other weights."""
+    def load(self, device: Device, folder: Path | None = None, dtype: torch.dtype = torch.float32) -> Any:
+        """The stock model, without dropout. `folder` has other weights."""
         name = str(folder or self.base)
         with _explained(name, "weights"):
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
                 name,
                 revision=self.base_commit,
-                dtype=torch.float32,
+                dtype=dtype,
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,

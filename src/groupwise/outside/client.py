@@ -35,6 +35,10 @@ class _Failure(Exception):
     wait: float | None = 0.0  # the least before another try; None if that cannot help
 
 
+def trusts_proxies(url: str) -> bool:
+    return httpx.URL(url).host not in ("localhost", "127.0.0.1", "::1")
+
+
 class Client:
     """Its coroutines all run on one event loop."""
 
@@ -47,7 +51,7 @@ class Client:
             | ({"authorization": f"Bearer {key}"} if key else {}),
             timeout=None,  # httpx's is for each read, which a trickling server never reaches
             limits=httpx.Limits(max_connections=None),
-            trust_env=httpx.URL(self._url).host not in ("localhost", "127.0.0.1", "::1"),  # for proxies
+            trust_env=trusts_proxies(self._url),
         )
 
     async def close(self) -> None:

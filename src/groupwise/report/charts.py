@@ -10,7 +10,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from groupwise.report.page import Chart
 
@@ -65,7 +65,9 @@ def _points(lines: Sequence[Line]) -> tuple[list[float], list[float]]:
     return [float(run.mean()) for run in runs], [float(np.mean(own)) for own in values]
 
 
-def curves(title: str, series: Mapping[str, Sequence[Line]]) -> Chart:
+def curves(
+    title: str, series: Mapping[str, Sequence[Line]], axis: str = "step", is_log: bool = False
+) -> Chart:
     """Each series as the mean of its lines, which stand thinly behind it."""
 
     def draw(axes: Axes) -> None:
@@ -74,7 +76,9 @@ def curves(title: str, series: Mapping[str, Sequence[Line]]) -> Chart:
             for line in lines if len(lines) > 1 else ():
                 axes.plot(*_points([line]), color=colour, linewidth=0.7, alpha=0.4)
             axes.plot(*_points(lines), color=colour, linestyle=dashes, linewidth=1.8, label=name)
-        axes.set_xlabel("step")
+        axes.set(xlabel=axis, yscale="log" if is_log else "linear")
+        if is_log:
+            axes.yaxis.set(major_formatter=lambda value, _: f"{value:g}", minor_formatter=NullFormatter())
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.grid(axis="y")
         axes.figure.legend(

@@ -1,0 +1,1 @@
+"""How far a quantised model, or another engine, is from a reference."""
