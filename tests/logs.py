@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from groupwise.diagnose.collector import Collector
 from groupwise.diagnose.diagnosis import find
-from groupwise.diagnose.history import Collector
 from groupwise.diagnose.names import Names
 
 

@@ -53,6 +53,18 @@ SUDDEN |= {"length-collapse", "length-growth", "entropy-collapse", "sampler-mism
         ({"loss": FLAT, "rewards__chosen": RISING}, "not-rl"),
         ({"loss": FLAT, "entropy": FLAT, "eval_accuracy": RISING}, "not-rl"),
         ({"loss": FLAT, "kl": 0.01}, "inconclusive"),
+        ({"reward": np.r_[0.1, 0.3, 0.5, np.tile(FLAT + 0.3, 10)]}, "learning"),
+        ({"reward": 2 * (0.96 - 0.09 * AFTER + 0.01 * NOISE), "reward_std": 0.3}, "no-learning"),
+        (
+            {"critic__score__mean": -0.94 + 0.01 * NOISE, "critic__score__min": -1, "critic__score__max": 1},
+            "no-learning sparse-reward",
+        ),
+        ({"reward": FLAT, "val-core__a__acc__mean@1": 0, "val-core__b__acc__mean@1": RISING}, "learning"),
+        (
+            {"reward": RISING, "actor__kl_loss": 0, "actor__reward_kl_penalty": 3 * AFTER},
+            "learning kl-blowup",
+        ),
+        ({"reward": RISING, "reward__median": 0}, "learning"),
         # What people take for a fault, or miss.
         ({"reward": RISING, "loss": 0, "grad_norm": 0.2}, "learning zero-loss-expected"),
         ({"reward": FLAT, "loss": 0, "grad_norm": 0, "reward_std": 0.5}, "no-learning zero-variance"),
@@ -79,6 +91,25 @@ def test_each_fault_and_nothing_else_is_found_where_it_began(columns, expected):
     assert list(found) == expected.split()
     if (name := expected.split()[-1]) in SUDDEN:
         assert found[name].from_step == (121 if np.ndim(list(columns.values())[-1]) else 1)
+
+
+def test_a_fresh_fault_shows_at_the_end_of_a_long_run_and_many_spikes_do_not_hide_one_another():
+    fresh, waver = np.arange(2000) >= 1975, np.tile(WAVER, 10)
+    columns = {
+        "reward": np.tile(FLAT, 10) * ~fresh,
+        "kl": np.where(fresh, 9, 0.02),
+        "frac_reward_zero_std": np.where(fresh, 1, 0.3),
+    }
+    found = findings(rows_of(**columns, grad_norm=waver * np.where(np.arange(2000) % 6 == 5, 500, 1)))
+    assert [found[name].from_step for name in ("reward-collapse", "kl-blowup", "zero-variance")] == [1976] * 3
+    assert "gradient-spikes" in found
+
+
+def test_a_falling_reward_is_not_told_to_raise_the_rate():
+    assert (
+        "lower the learning rate"
+        in findings(rows_of(reward=0.9 - 0.2 * TIME + 0.02 * NOISE))["no-learning"].advice
+    )
 
 
 def test_healthy_runs_get_no_alarm_and_flat_ones_are_not_called_learning():
@@ -124,7 +155,7 @@ def test_any_numbers_give_exactly_one_verdict(seed):
     ("sign", "option"),
     [
         ("completion_length", "beta"),
-        ("actor__ppo_kl", "actor_rollout_ref.actor.kl_loss_coef"),
+        ("actor__ppo_kl", "actor_rollout_ref.actor.kl_loss_coef or algorithm.kl_ctrl.kl_coef"),
         ("time__sampling", "objective.kl"),
         ("other", "the KL coefficient"),
     ],

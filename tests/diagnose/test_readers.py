@@ -169,6 +169,58 @@ def test_a_table_sorted_backwards_and_an_export_of_several_runs():
     assert found == {"a - 1": REWARDS, "b": [0.875, 0.75, 0.5]}
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        lines(
+            {"step": step, "reward": reward + side}
+            for step, reward in enumerate(REWARDS, 1)
+            for side in (-1, 1)
+        ),
+        lines(
+            {"epoch": index // 3, "step": index % 3 + 1, "reward": reward}
+            for index, reward in enumerate(REWARDS)
+        ),
+        lines(
+            [
+                *(
+                    {"global_step/max_steps": f"{step}/6", "reward": reward}
+                    for step, reward in enumerate(REWARDS, 1)
+                ),
+                {"global_step": 3},
+                {"global_step": 6},
+            ]
+        ),
+        json.dumps({"history": {"rewards": REWARDS, "eval_acc": [0, 1]}}),
+        '{"lr": 1}\n' + "".join(f"{ {'loss': 0, 'reward': reward} }\n" for reward in REWARDS),
+        "```csv\nreward;length\n"
+        + "".join(f"{str(reward).replace('.', ',')};1 024\n" for reward in REWARDS)
+        + "```\n",
+    ],
+    ids=["a row an episode", "steps an epoch", "summary rows", "columns", "a config first", "pasted"],
+)
+def test_no_row_is_lost(text):
+    Path("log").write_text(text)
+    (history,) = read("log")
+    assert (history.raw["reward"].steps.tolist(), history.raw["reward"].values.tolist(), history.remarks) == (
+        [*range(1, 7)],
+        REWARDS,
+        [],
+    )
+
+
+def test_runs_in_one_file_are_told_apart_and_what_is_left_out_is_said():
+    Path("log").write_text(
+        lines(row | {"seed": seed} for seed in (1, 2) for row in [*RESUMED, {"step": 70, "reward": "n/a"}])
+    )
+    first, second = read("log")
+    check(second)
+    assert (first.name, [remark[:12] for remark in first.remarks]) == (
+        "seed 1",
+        ["2 steps came", "1 values are"],
+    )
+
+
 def test_unknown_names_can_be_mapped_and_what_is_missing_is_said(command):
     Path("x.jsonl").write_text(lines(rows_of(gain=np.linspace(0.1, 0.9, 30), style=0)))
     status, _, err = command("diagnose", "x.jsonl")

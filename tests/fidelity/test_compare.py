@@ -171,6 +171,30 @@ def test_repeats_are_grouped_and_the_references_are_the_noise_floor(compare, nam
     assert result["noise_floor"] == means[0]
 
 
+@pytest.mark.parametrize(
+    "names", [["ref", "fp8", "int4"], ["hqq", "x-b4", "x-b8"], ["bf16/lp", "int4/lp", "int8/lp"]]
+)
+@pytest.mark.parametrize("meta", [{}, {"engine": "vllm"}])
+def test_one_served_name_does_not_make_repeats(compare, names, meta):
+    for name in names:
+        Path(name).parent.mkdir(exist_ok=True)
+    result = compare(
+        *(
+            save(name, values, meta=meta | {"model": "served"})
+            for name, values in zip(names, models(0, 0.1, 0.5), strict=True)
+        )
+    )
+    assert (result["noise_floor"], len(result["repeats"])) == (None, 2)
+
+
+def test_coarse_rounding_and_lost_rows_are_warned_of(compare):
+    p, q = models(0, 0.1)
+    q = torch.tensor(q).bfloat16().double().numpy()
+    q[:7] = np.nan
+    first, second = compare(save("p", p), save("q", q))["warnings"]
+    assert ("q.npz" in first, "At 7 positions" in second) == (True, True)
+
+
 class Bomb:
     def __reduce__(self):
         return Path("unpickled").touch, ()
@@ -186,6 +210,7 @@ class Bomb:
         ({"top_lps": np.zeros((3, 20))}, "meta implies (240, 20)"),
         ({"top_ids": np.full((POSITIONS, 20), 300)}, "beyond its vocabulary"),
         ({"top_lps": np.full((POSITIONS, 20), np.nan)}, "no measured token"),
+        ({"top_lps": np.full((POSITIONS, 20), 3.0)}, "holds no log-probabilities"),
         ({"meta": {"vocab": None}}, 'no count "vocab"'),
         ({"meta": {"format_version": 99}}, "Upgrade"),
         ({"write": lambda name, **_: Path(name).write_text("text")}, "no dump"),

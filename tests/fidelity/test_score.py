@@ -4,6 +4,8 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
@@ -121,9 +123,14 @@ def test_rows_of_text_and_chats_and_a_runs_rollouts_are_corpora(score, configure
         "messages": (chat, tokenizer.apply_chat_template(chat, return_dict=False)),
         "Text": (TEXT[:9], tokenizer.encode(TEXT[:9] + "\n\n")),
     }
-    for column, (value, tokens) in cases.items():
-        Path("c.jsonl").write_text(f"{json.dumps({column: value})}\n" * 5)
+    rows = [({column: value}, tokens) for column, (value, tokens) in cases.items()]
+    rows += [(row, rows[0][1]) for row in (chat, {"prompt": chat[:1], "completion": TEXT[9:14]})]
+    for row, tokens in rows:
+        Path("c.jsonl").write_text(f"{json.dumps(row)}\n" * 20_000 + "{broken, but never reached")
         assert score(*shape, corpus="c.jsonl")["tok_id"].tolist() == second_halves(tokens * 5)
+    pq.write_table(pa.Table.from_pylist([rows[0][0]] * 5), "c.parquet")
+    assert score(*shape, corpus="c.parquet")["tok_id"].tolist() == second_halves(rows[0][1] * 5)
+    assert score("--ctx", 32, "--windows", 10**12)["meta"]["chunks"] == 12
     run = train(configure("model.lora.rank=2"))
     tokens = [
         token

@@ -19,6 +19,7 @@ def score(
     batch_size: int = 1,
     base_url: str | None = None,
     reference: str | None = None,
+    reference_dtype: str | None = None,
     tokenizer: str | None = None,
     device: str = "auto",
     api_key_env: str | None = None,
@@ -38,7 +39,8 @@ def score(
         dtype: float32, the default, bfloat16 or float16.
         batch_size: Windows at once.
         base_url: Score through this vLLM-compatible server.
-        reference: A model to load beside it in float32, for the exact KL.
+        reference: A model to load beside it, for the exact KL.
+        reference_dtype: That of the reference's own dump, if not float32.
         tokenizer: The model to take the tokenizer from, if not MODEL.
         device: auto, cpu, mps, cuda or cuda:N.
         api_key_env: The environment variable that holds the server's key.
@@ -85,7 +87,7 @@ def compare(reference: Path, /, *candidates: Path, out: Path | None = None, json
     if json:
         show_json(result)
         return
-    print(printable(summary(result)))
+    print(printable("\nWarning: ".join([summary(result), *result["warnings"]])))
     for title, table in tables(result):
         print(f"\n{title}")
         show_table(table.header, table.rows)

@@ -41,7 +41,7 @@ _ONLY_IN_RL = {"reward", "reward_std", "tied", "advantage_spread", "kl", "clip",
 
 
 def _why_not_rl(history: History) -> str | None:
-    if "preference" in history.raw:
+    if "preference" in history.raw and "reward" not in history.raw:
         return f"{history.raw['preference'].name} is logged by preference training, such as DPO."
     if history.run:
         return "It is an SFT run." if history.run.record.get("kind") == "sft" else None
@@ -50,7 +50,7 @@ def _why_not_rl(history: History) -> str | None:
     return None
 
 
-def find(history: History) -> list[Finding]:
+def find(history: History, caution: float = 1) -> list[Finding]:
     """The answer to whether it is learning, then the rest, worst first."""
     if why := _why_not_rl(history):
         first = Finding(
@@ -58,7 +58,7 @@ def find(history: History) -> list[Finding]:
         )
         checks = CHECKS[:1]
     else:
-        first, checks = verdict(history), CHECKS
+        first, checks = verdict(history, caution), CHECKS
     with np.errstate(all="ignore"):
         others = [finding for check, _, _ in checks for finding in check(history)]
     others.sort(key=lambda finding: _SEVERITIES.index(finding.severity))
@@ -72,13 +72,13 @@ class Diagnosis:
     history: History
     findings: list[Finding]
     unchecked: dict[str, str]  # the role that each id lacks
-    notes: list[dict[str, Any]]  # from the rollouts
+    notes: list[dict[str, Any]]  # on the reading, and from the rollouts
 
     @classmethod
     def of(cls, history: History) -> "Diagnosis":
-        findings, notes = find(history), []
+        findings, notes = find(history), [{"id": "reading", "text": text} for text in history.remarks]
         if findings[0].id == "not-rl":
-            return cls(history, findings, {}, [])
+            return cls(history, findings, {}, notes)
         present = {role for role in history.raw if history.get(role)} | (
             {"parts"} if history.parts else set()
         )
@@ -86,7 +86,7 @@ class Diagnosis:
         if history.run:
             from groupwise.diagnose.rollouts import rollout_notes
 
-            notes = rollout_notes(history.run)
+            notes += rollout_notes(history.run)
         unchecked = {
             name: roles[0].replace("parts", "rewards/NAME") for ids, roles in lacking for name in ids.split()
         }

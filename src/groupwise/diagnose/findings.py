@@ -9,7 +9,12 @@ _TRAINERS = (None, "groupwise", "TRL", "verl")
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 _OPTIONS = {
     "rate": ("the learning rate", "train.learning_rate", "learning_rate", f"{_ACTOR}.optim.lr"),
-    "kl": ("the KL coefficient", "objective.kl", "beta", f"{_ACTOR}.kl_loss_coef"),
+    "kl": (
+        "the KL coefficient",
+        "objective.kl",
+        "beta",
+        f"{_ACTOR}.kl_loss_coef or algorithm.kl_ctrl.kl_coef",
+    ),
     "tokens": ("the token limit", "rollout.max_tokens", "max_completion_length", "data.max_response_length"),
     "group": ("the group size", "rollout.group_size", "num_generations", f"{_ROLLOUT}.n"),
     "batch": ("the batch size", "rollout.prompts", "gradient_accumulation_steps", "data.train_batch_size"),

@@ -5,9 +5,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from groupwise.diagnose.collector import Collector
 from groupwise.diagnose.diagnosis import find
 from groupwise.diagnose.findings import Finding
-from groupwise.diagnose.history import Collector
 from groupwise.diagnose.names import Names
 from groupwise.diagnose.readers.paths import add_evaluations
 from groupwise.errors import first_line
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 # A healthy run often looks flat, sparse or cut off at first.
 _SETTLING_STEPS = 10
-_FIRST_STEP = {"no-learning": 50, "inconclusive": math.inf, "not-rl": math.inf}
+_CAUTION = 25  # because it looks so often
 _GROWTH_BETWEEN_LOOKS = 1.01
 
 
@@ -26,6 +26,8 @@ class LiveDiagnosis:
         """What a resumed run's earlier steps show has been said already."""
         self._run, self._collector = run, Collector(Names()).extend(run.metrics)
         self._evaluations, self._said, self._looked_at = run.evals, set[tuple[str, str | None, str]](), 0.0
+        flat_for = min(max(50, run.record["max_steps"] // 2), 500)
+        self._first_step = {"no-learning": flat_for, "inconclusive": math.inf, "not-rl": math.inf}
         self._new_findings()
 
     def add_step(self, row: Mapping[str, Any]) -> None:
@@ -39,14 +41,14 @@ class LiveDiagnosis:
         history.run, history.trainer = self._run, "groupwise"
         add_evaluations(history, self._evaluations)
         try:
-            found = find(history)
+            found = find(history, _CAUTION)
         except Exception as error:  # a fault of ours here is no reason to end a run
             log.warning("Findings are no longer shown during this run: %s", first_line(error))
             found, self._looked_at = [], math.inf
         new = []
         for finding in found:
             key = finding.id, finding.metric if finding.id == "dead-reward" else None, finding.severity
-            first = _FIRST_STEP.get(finding.id, 0 if finding.severity == "critical" else _SETTLING_STEPS)
+            first = self._first_step.get(finding.id, 0 if finding.severity == "critical" else _SETTLING_STEPS)
             if key not in self._said and history.steps >= first:
                 self._said.add(key)
                 new.append(finding)

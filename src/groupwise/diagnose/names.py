@@ -9,12 +9,14 @@ from groupwise.errors import UsageError, suggest
 # For each role, its names without the words of `_FILLERS`. An earlier one is preferred.
 ROLES = {
     "step": "global_step global_step_max_steps step steps iteration iter update",
-    "reward": "reward critic_score critic_rewards rewards objective_rlhf_reward objective_scores "
-    "episode_reward "
-    "env_reward rollout_reward rollout_raw_reward score return",
-    "held_out": "eval_reward val_reward test_reward eval_accuracy eval_acc val_accuracy val_acc "
-    "test_accuracy test_acc",
-    "reward_std": "reward_std rewards_std std_reward",
+    "epoch": "epoch",
+    "reward": "reward critic_score critic_rewards reward_overall rewards objective_scores "
+    "objective_rlhf_reward episode_reward env_reward rollout_reward rollout_raw_reward score return",
+    "reward_min": "critic_score_min reward_min",
+    "reward_max": "critic_score_max reward_max",
+    "held_out": "eval_reward val_reward val_reward_score test_reward eval_accuracy eval_acc val_accuracy "
+    "val_acc test_accuracy test_acc",
+    "reward_std": "reward_std rewards_std std_reward reward_std_dev",
     "advantage_spread": "adv_std advantage_std advantages_std critic_advantages_max",
     "tied": "frac_reward_zero_std frac_zero_std zero_variance_fraction",
     "loss": "loss actor_pg_loss policy_loss pg_loss loss_policy",
@@ -24,8 +26,7 @@ ROLES = {
     "length": "completions_length completion_length response_length response_len completion_len "
     "completion_tokens response_tokens gen_len length",
     "truncated": "completions_clipped_ratio response_length_clip_ratio response_clip_ratio is_truncated "
-    "truncated "
-    "truncation_rate truncated_ratio",
+    "truncated truncation_rate truncated_ratio",
     "clip": "clip_ratio_region clip_ratio actor_pg_clipfrac pg_clipfrac clip_fraction clipfrac "
     "policy_clipfrac",
     "logprob_gap": "same_weight_logprob_abs_diff sampling_sampling_logp_difference",
@@ -40,6 +41,7 @@ COMPONENT, COMPONENT_STD = "component", "component_std"
 _FILLERS = {"train", "training", "trainer", "mean", "avg", "average", "all", "total", "data"}
 _RANKS = {name: (role, rank) for role, names in ROLES.items() for rank, name in enumerate(names.split())}
 _PART = re.compile(r"(?:train ?/ ?)?rewards? ?/ ?(.+?)(?: ?/ ?(mean|std|min|max))?", re.IGNORECASE)
+_STATISTIC = re.compile(r"min|max|median|sum|count|var\w*|std\w*|p\d+", re.IGNORECASE)
 _VALIDATION = re.compile(r"val-core/.*/mean@\d+|val/test_score/.*")
 _SIGNS = {
     "groupwise": ("audit/mass", "time/sampling"),
@@ -96,7 +98,7 @@ class Names:
         if (
             (part := _PART.fullmatch(name))
             and part[2] not in ("min", "max")
-            and part[1] not in ("min", "max")
+            and not _STATISTIC.fullmatch(part[1])
         ):
             return Meaning(COMPONENT_STD if part[2] == "std" else COMPONENT, 0, part[1])
         return None

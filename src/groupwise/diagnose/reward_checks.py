@@ -26,14 +26,30 @@ def _rewards(history: History) -> list[Series]:
     return [series for series in (total, *parts) if series and len(series) >= FEWEST_STEPS]
 
 
+def _as_shares(history: History, series: Series) -> np.ndarray:
+    """From 0 for the worst episode to 1 for the best, where the log gives those for the total."""
+    low, high = history.get("reward_min"), history.get("reward_max")
+    if series.name != getattr(history.raw.get("reward"), "name", None) or not low or not high:
+        return series.values
+    bottom, top = np.median(low.values), high.values.max()
+    shares: np.ndarray = (
+        ((series.values - bottom) / (top - bottom)).clip(0) if top > bottom else series.values
+    )
+    return shares
+
+
 def _is_saturated(history: History, series: Series) -> bool:
     values, end = series.values, late(series.values)
     if (spread := history.get("reward_std")) and late(spread.values).mean() > 0.25 * abs(values.max()):
         return False
-    if values.min() >= 0 and values.max() <= 1 and end.mean() >= 0.95:
+    shares = _as_shares(history, series)
+    if shares.min() >= 0 and shares.max() <= 1 and late(shares).mean() >= 0.95:
         return True
     # On any other scale, the ceiling shows as a best value that is reached again and again.
-    return bool((end == values.max()).mean() >= 0.6 and early(values).mean() < values.max())
+    is_near = values.max() - end.mean() <= 0.05 * abs(values.max()) and (end == values.max()).sum() >= max(
+        3, len(end) / 5
+    )
+    return bool(is_near and early(values).mean() < values.max())
 
 
 def saturated(history: History) -> Iterator[Finding]:
@@ -72,7 +88,7 @@ def at_floor(history: History) -> Iterator[Finding]:
 def sparse(history: History) -> Iterator[Finding]:
     total, tied = history.get("reward"), history.get("tied")
     for series in _rewards(history):
-        values, is_total = series.values, total and series.name == total.name
+        values, is_total = _as_shares(history, series), total and series.name == total.name
         is_dense = is_total and tied and late(tied.values).mean() < 0.3
         level = late(values).mean()
         if (
@@ -87,7 +103,8 @@ def sparse(history: History) -> Iterator[Finding]:
                 "warning",
                 series.name,
                 series.step(onset(values < 0.16)),
-                f"{series.name} went from {figure(early(values).mean())} to only {figure(level)}, so most "
+                f"{series.name} went from {figure(early(series.values).mean())} to only "
+                f"{figure(late(series.values).mean())}, so most "
                 "groups have no right answer to learn from.",
                 f"{_EASIER}, or raise {{group}}.",
             )
@@ -141,10 +158,11 @@ def zero_variance(history: History) -> Iterator[Finding]:
     if not (found := _ties(history)) or len(found[0]) < FEWEST_STEPS:
         return
     (tied, words), reward = found, history.get("reward")
-    if (share := late(tied.values).mean()) >= 0.75 and tied.values[
-        -min(len(tied), ENOUGH_STEPS) :
-    ].mean() >= 0.7:
-        is_stuck = len(tied) >= ENOUGH_STEPS and tied.values[-max(ENOUGH_STEPS, len(tied) // 5) :].min() == 1
+    last = tied.values[-ENOUGH_STEPS:]
+    share = late(tied.values).mean()
+    # So many steps in a row are no chance, unless most tied all along.
+    is_stuck = len(last) == ENOUGH_STEPS and last.min() == 1 and (share == 1 or tied.values.mean() < 0.6)
+    if (share := 1.0 if is_stuck else share) >= 0.75 and last.mean() >= 0.7:
         yield Finding(
             "zero-variance",
             "critical" if is_stuck and not (reward and _is_saturated(history, reward)) else "warning",

@@ -12,6 +12,7 @@ _BLOCKS = 12
 _MOST_POINTS = 2000
 _CERTAIN = 6  # standard deviations
 _LONG_ENOUGH = 60
+_FEW = (20, 5)
 
 
 def block_means(values: np.ndarray, count: int) -> np.ndarray:
@@ -90,12 +91,29 @@ def level_noise(values: np.ndarray, window: float) -> float:
     return math.sqrt(first / 2 / (1 - memory) * min(1, (1 + memory) / (1 - memory) / window))
 
 
-def has_leapt(values: np.ndarray) -> bool:
-    """Whether its end lies so far above its start that the shape of the way there does not matter."""
-    start, end = early(values), early(values[::-1])
-    return len(values) >= 12 and bool(
-        end.mean() - start.mean() > _CERTAIN * level_noise(values, len(start)) + 1e-12
+def leap(values: np.ndarray) -> float | None:
+    """The level at its start, if the end lies so far above that the shape of the way does not matter."""
+    if len(values) < 12:
+        return None
+    end, sizes = (
+        early(values[::-1]).mean(),
+        {len(early(values)), *(size for size in _FEW if 10 * size < len(values))},
     )
+    starts = [
+        float(values[:size].mean())
+        for size in sizes
+        if end - np.median(values[:size]) > _CERTAIN * level_noise(values, size) + 1e-12
+    ]
+    return min(starts, default=None)
+
+
+def tails(values: np.ndarray, share: int) -> list[np.ndarray]:
+    """Its last part, and in a long series its last few points too, where a fresh fault shows."""
+    return [
+        values[-size:]
+        for size in (max(3, len(values) // share), *_FEW)
+        if size <= max(3, len(values) // share)
+    ]
 
 
 def may_rise(values: np.ndarray) -> bool:
@@ -119,6 +137,10 @@ def fall(values: np.ndarray) -> Fall | None:
     count = min(40, len(values) // 2)
     means, size = block_means(values, count), len(values) / count
     levels = (means[1:] + means[:-1]) / 2
-    best, tail = int(np.argmax(levels)), values[-max(3, len(values) // 20) :]
-    is_real = levels[best] - tail.mean() > _CERTAIN * level_noise(values, len(tail))
-    return Fall(levels[best], int((best + 1) * size), tail.mean()) if is_real else None
+    best = int(np.argmax(levels))
+    ends = [
+        tail.mean()
+        for tail in tails(values, 20)
+        if levels[best] - np.median(tail) > _CERTAIN * level_noise(values, len(tail))
+    ]
+    return Fall(levels[best], int((best + 1) * size), min(ends)) if ends else None

@@ -6,7 +6,7 @@ import numpy as np
 
 from groupwise.diagnose.findings import Finding, Severity, figure
 from groupwise.diagnose.history import History, Series
-from groupwise.diagnose.trends import early, late, onset
+from groupwise.diagnose.trends import early, late, onset, tails
 
 _KL_TOO_FAR, _KL_SPIKE = 0.5, 10.0
 # Above these, sampler and learner differ by more than bf16's rounding explains.
@@ -17,7 +17,8 @@ def kl_blowup(history: History) -> Iterator[Finding]:
     if not (kl := history.get("kl")) or len(kl) < 5:
         return
     values = kl.values
-    start, end = np.median(early(values)), np.median(values[-max(3, len(values) // 10) :])
+    start, (end, *fresh) = np.median(early(values)), map(np.median, tails(values, 10))
+    end = max([end, *(level for level in fresh if level > 10 * np.median(values))])
     spikes = np.flatnonzero(values > max(_KL_SPIKE, 100 * np.median(values)))
     advice = "Lower {rate} or raise {kl}, and go back to a checkpoint from before it."
     if end >= _KL_TOO_FAR and end >= 5 * min(start, np.median(values[:3])):
@@ -49,9 +50,11 @@ def gradient_spikes(history: History) -> Iterator[Finding]:
     if not (logged := history.get("grad_norm")) or len(norm := _untied(history, logged)) < 20:
         return
     values = norm.values
-    usual = np.quantile(values[: len(values) // 2], 0.9)
+    usual = np.median(values[: max(10, len(values) // 10)])
+    # Many spikes would raise the percentile themselves, so the start sets a cap.
+    limit = min(10 * np.quantile(values[: len(values) // 2], 0.9), max(100 * usual, 10))
     # Where no tie is logged, a median near 0 still shows them, and an ordinary step is then no spike.
-    limit = max(10 * usual, 10 * (np.median(values) < 1e-3))
+    limit = max(limit, 10 * (np.median(values) < 1e-3))
     spikes = np.flatnonzero(values > limit)
     if len(spikes) >= max(3, len(values) / 200) or (len(spikes) and values.max() > 10 * limit):
         yield Finding(
@@ -59,10 +62,9 @@ def gradient_spikes(history: History) -> Iterator[Finding]:
             "warning",
             norm.name,
             norm.step(spikes[0]),
-            f"{norm.name} mostly stayed below {figure(usual)} in the first half, but passed {figure(limit)} "
-            "in "
-            f"{len(spikes):,} steps, up to {figure(values.max())}. Its median went from "
-            f"{figure(np.median(early(values)))} to {figure(np.median(late(values)))}.",
+            f"{norm.name} was usually {figure(usual)} at first and {figure(np.median(late(values)))} at the "
+            "end, "
+            f"but passed {figure(limit)} in {len(spikes):,} steps, up to {figure(values.max())}.",
             "Lower {rate}, or {norm}. If KL rises with it, raise {kl}.",
         )
 

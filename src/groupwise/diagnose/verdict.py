@@ -7,11 +7,12 @@ from scipy.special import stdtr
 
 from groupwise.diagnose.findings import Finding, figure
 from groupwise.diagnose.history import History, Series
-from groupwise.diagnose.trends import chance_of_rise, early, fall, has_leapt, late, may_rise, onset
+from groupwise.diagnose.trends import chance_of_rise, early, fall, late, leap, may_rise, onset
 from groupwise.figures import scores_by_problem
 
 ENOUGH_STEPS = 20
 
+_MOST_OTHERS = 5
 _LEAP, _CLEAR, _SUGGESTIVE = 0.001, 0.02, 0.2
 
 
@@ -21,17 +22,14 @@ def is_share(values: np.ndarray) -> bool:
 
 def _scale(history: History, series: Series) -> float:
     """About how far single episodes' rewards lie apart. A change of a tenth of it matters."""
-    spread = (
-        history.get("reward_std")
-        if series.name != getattr(history.raw.get("held_out"), "name", None)
-        else None
-    )
-    known = float(spread.values.mean()) if spread else 0.0
+    is_reward = series.name == getattr(history.raw.get("reward"), "name", None)
+    known = float(spread.values.mean()) if is_reward and (spread := history.get("reward_std")) else 0.0
     return max(known, 0.2) if is_share(series.values) else known or 0.2 * abs(float(series.values.mean()))
 
 
 def _change(series: Series) -> tuple[float, float]:
-    return float(early(series.values).mean()), float(late(series.values).mean())
+    start = leap(series.values)
+    return float(early(series.values).mean()) if start is None else start, float(late(series.values).mean())
 
 
 def _paired_chance(history: History) -> float:
@@ -47,8 +45,7 @@ def _collapse(history: History, series: Series) -> Finding | None:
     if not (found := fall(values := series.values)):
         return None
     drop, start = found.peak - found.end, _change(series)[0]
-    least = found.peak / 3 if is_share(values) and found.peak > 0.1 else _scale(history, series)
-    if drop <= max((found.peak - start) / 2, least):
+    if drop <= max((found.peak - start) / 2, abs(found.peak) / 3, _scale(history, series) / 2):
         return None
     began = found.peak_index + onset(values[found.peak_index :] < found.peak - drop / 2)
     return Finding(
@@ -65,7 +62,7 @@ def _collapse(history: History, series: Series) -> Finding | None:
 def _measured(history: History, series: Series, is_held_out: bool) -> tuple[float, bool, str]:
     """The chance that its rise is noise, whether the rise is large enough to matter, and both in words."""
     (start, end), chance = _change(series), chance_of_rise(series.values)
-    chance = min(chance, _LEAP) if has_leapt(series.values) else chance
+    chance = chance if leap(series.values) is None else min(chance, _LEAP)
     if is_held_out and len(history.evaluations) > 1:
         (start, end), chance = series.values[[0, -1]].tolist(), _paired_chance(history)
     kind = "Held-out " * is_held_out
@@ -80,36 +77,42 @@ def _measured(history: History, series: Series, is_held_out: bool) -> tuple[floa
     return chance, matters, f"{text}{f', which noise could explain (p = {chance:.1g})' * (end > start)}."
 
 
-def verdict(history: History) -> Finding:
-    reward, held_out = history.get("reward"), history.get("held_out")
-    if not reward and len(history.parts) == 1:
-        reward = next(iter(history.parts.values()))
-    present = [series for series in (reward, held_out) if series]
-    if not present:
+def _learning(history: History, series: Series, evidence: str) -> Finding:
+    (start, end), held_out = _change(series), history.get("held_out")
+    step = series.step(onset(series.values > start + (end - start) / 4))
+    if held_out and np.diff(_change(held_out))[0] < -_scale(history, held_out) / 4:
+        advice = "But the held-out score fell. Read some replies: the policy may be gaming the reward."
+        return Finding("learning", "warning", series.name, step, evidence, advice)
+    return Finding(
+        "learning",
+        "info",
+        series.name,
+        step,
+        evidence,
+        "Read some replies, to see that the reward pays for what you want.",
+    )
+
+
+def verdict(history: History, caution: float = 1) -> Finding:
+    """`caution` divides the level of the tests, for whoever asks again and again."""
+    reward = history.get("reward") or (
+        next(iter(history.parts.values())) if len(history.parts) == 1 else None
+    )
+    main = [series for series in (reward, history.get("held_out")) if series]
+    if not main:
         advice = "If it has one under another name, pass --map reward=COLUMN."
         return Finding("inconclusive", "info", None, None, "The log has no reward.", advice)
-    if collapse := next(filter(None, (_collapse(history, series) for series in present)), None):
+    if collapse := next(filter(None, (_collapse(history, series) for series in main)), None):
         return collapse
-    results = [(series, *_measured(history, series, series is held_out)) for series in present]
+    present = [*main, *list(history.other_held_out.values())[:_MOST_OTHERS]]
+    results = [(series, *_measured(history, series, series is not reward)) for series in present]
     evidence = " ".join(text for *_, text in results)
     series, chance = min(
         ((series, chance if matters else 1.0) for series, chance, matters, _ in results),
         key=lambda pair: pair[1],
     )
-    if chance * len(results) < _CLEAR:
-        start, end = _change(series)
-        step = series.step(onset(series.values > start + (end - start) / 4))
-        if held_out and len(held_out) > 1 and np.diff(_change(held_out))[0] < -_scale(history, held_out) / 4:
-            advice = "But the held-out score fell. Read some replies: the policy may be gaming the reward."
-            return Finding("learning", "warning", series.name, step, evidence, advice)
-        return Finding(
-            "learning",
-            "info",
-            series.name,
-            step,
-            evidence,
-            "Read some replies, to see that the reward pays for what you want.",
-        )
+    if chance * len(results) * caution < _CLEAR:
+        return _learning(history, series, evidence)
     is_open = any(matters and may_rise(series.values) for series, _, matters, _ in results)
     if is_open or chance < _SUGGESTIVE or max(map(len, present)) < ENOUGH_STEPS:
         return Finding(
@@ -120,7 +123,10 @@ def verdict(history: History) -> Finding:
             evidence,
             "Train for longer, or raise {batch} for less noise.",
         )
-    advice = (
-        "Mend any other finding first. If there is none, raise {rate}, and check the reward on a few replies."
+    mend = (
+        "It is getting worse, so lower"
+        if chance_of_rise(-series.values) < _CLEAR
+        else "If there is none, raise"
     )
+    advice = f"Mend any other finding first. {mend} {{rate}}, and check the reward on a few replies."
     return Finding("no-learning", "warning", series.name, series.step(0), evidence, advice)

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 _RESAMPLES, _AT_ONCE = 20_000, 1000
 _WORST, _CONTEXT_TOKENS = 10, 24
 _SAME_MODEL_NATS = 1e-3
-_REPEAT_MARK = re.compile(r"[-_.]?(?<![a-z])(?:(?:r|b|run)\d+|rep(?:eat)?\d*|again)(?![a-z])|(?<=ref)\d+")
+_IMPOSSIBLE_MASS = 1.2
+_REPEAT_MARK = re.compile(r"[-_.]?(?<![a-z])(?:(?:r|run)\d+|rep(?:eat)?\d*|again)(?![a-z])|(?<=ref)\d+")
+_BATCH_MARK = re.compile(r"[-_.]b\d+(?![a-z])")
+_FORMAT = re.compile(r"(?<![a-z])(?:(?:b?f|nvfp|mxfp|fp|int|q|w|b)\d+|awq|gptq)")
 _MENDS = ("negative_kld_positions", "rest_mass_clamped_positions", "logprobs_above_0", "unmeasured_entries")
 
 
@@ -50,10 +53,14 @@ def _actual_tokens(reference: Dump, candidate: Dump) -> dict[str, Any]:
 def _exact(reference: Dump, candidate: Dump) -> dict[str, Any]:
     exact, theirs = (candidate.columns.get(name) for name in ("exact_kld", "exact_ref_lp"))
     if exact is not None and theirs is not None:
-        if np.abs(theirs - reference.columns["tok_lp"]).mean() <= _SAME_MODEL_NATS:
+        facts = [reference.meta.get(key) for key in ("revision", "dtype", "quantize")]
+        is_named = not facts[0] or facts == candidate.meta.get("exact_reference")
+        if is_named and np.abs(theirs - reference.columns["tok_lp"]).mean() <= _SAME_MODEL_NATS:
             by_window = np.maximum(exact, 0).reshape(reference.meta["chunks"], -1).mean(1, dtype=np.float64)
             return {"mean_kld_exact": by_window.mean(), "mean_kld_exact_ci95": window_interval(by_window)}
-        log.warning("The exact KL in %s is against another reference, so it is left out.", candidate.path)
+        log.warning(
+            "The exact KL in %s is against another reference or dtype, so it is left out.", candidate.path
+        )
     return {"mean_kld_exact": None, "mean_kld_exact_ci95": None}
 
 
@@ -125,19 +132,36 @@ def _report(
 
 
 def _identities(dumps: Sequence[Dump]) -> list[str]:
-    """Equal for repeats. Others' dumps may all name one served model, and then only their files tell."""
-    described = [
-        repr(
-            [
-                dump.meta.get("revision") or dump.meta.get("model"),
-                *map(dump.meta.get, ("dtype", "quantize", "engine")),
-            ]
+    """Equal for repeats. A name stands for whatever a server had loaded, so without a hash, paths count."""
+    paths = [_REPEAT_MARK.sub("", str(dump.path.absolute()).lower()) for dump in dumps]
+    paths = [plain if (plain := _BATCH_MARK.sub("", path)) in paths else path for path in paths]
+    names_tell = len({str(dump.meta.get("model")) for dump in dumps}) > 1
+    identities = []
+    for dump, path in zip(dumps, paths, strict=True):
+        meta = dump.meta
+        hint = _FORMAT.findall(path) if names_tell and "engine" not in meta else path
+        known = meta.get("revision") or [meta.get("model"), hint]
+        identities.append(repr([known, *map(meta.get, ("dtype", "quantize", "engine"))]))
+    return identities
+
+
+def _warnings(dumps: Sequence[Dump], divergence: Divergence) -> Iterator[str]:
+    for dump, track in zip(dumps, [divergence.reference, *divergence.candidates], strict=True):
+        if track.largest_mass > _IMPOSSIBLE_MASS:
+            raise UsageError(
+                f"{dump.path} holds no log-probabilities: a row's add up to {track.largest_mass:.3g}."
+            )
+        if track.largest_mass > 1 + 1e-4:
+            yield (
+                f"In {dump.path} probabilities add up to {track.largest_mass:.5g}. They were rounded too "
+                "coarsely, "
+                "so a small KL may come out above the true one."
+            )
+    if empty := sum(int((mass == 0).sum()) for mass in divergence.common_mass):
+        yield (
+            f"At {empty:,} positions no token is in every dump. They count as 0 for all candidates, which "
+            "lowers each KL."
         )
-        for dump in dumps
-    ]
-    if len(set(described)) > 1 or any("engine" in dump.meta for dump in dumps):
-        return described
-    return [_REPEAT_MARK.sub("", dump.path.stem.lower()) for dump in dumps]
 
 
 def _group(reports: Sequence[dict[str, Any]], is_reference: bool) -> dict[str, Any]:
@@ -177,6 +201,7 @@ def compare(reference: Dump, candidates: Sequence[Dump]) -> dict[str, Any]:
     divergence, runs = measure(reference, candidates), [str(dump.path) for dump in candidates]
     if not any(mass.any() for mass in divergence.common_mass):
         raise UsageError("The dumps have no measured token in common at any position.")
+    warnings = list(_warnings([reference, *candidates], divergence))
     tracks = zip(candidates, divergence.candidates, strict=True)
     reports = [_report(reference, dump, divergence, track, runs) for dump, track in tracks]
     own, *identities = _identities([reference, *candidates])
@@ -192,5 +217,6 @@ def compare(reference: Dump, candidates: Sequence[Dump]) -> dict[str, Any]:
         "candidates": reports,
         "pairs": list(itertools.starmap(_pair, itertools.combinations(reports, 2))),
         "repeats": groups,
+        "warnings": warnings,
         "noise_floor": next((group["mean_kld_lb"] for group in groups if group["is_reference"]), None),
     }

@@ -1,17 +1,22 @@
 """A corpus, tokenised once and cut into windows."""
 
+import json
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from groupwise.episodes import Problem
 from groupwise.errors import UsageError
 from groupwise.model.chat import Chat
 from groupwise.runs.run import Run
-from groupwise.tasks.columns import CHAT_COLUMNS, PROMPT_COLUMNS, plain_name
+from groupwise.tasks.columns import CHAT_COLUMNS, COMPLETION_COLUMNS, PROMPT_COLUMNS, plain_name
 from groupwise.tasks.data.files import SUFFIXES, decode, read_file, refuse_other_formats
 from groupwise.tasks.prompts import read_prompt
 
@@ -20,47 +25,86 @@ log = logging.getLogger(__name__)
 USUAL_WINDOWS = 24
 
 _COLUMNS = ("text", *CHAT_COLUMNS, "content", *PROMPT_COLUMNS)
-_BYTES_A_TOKEN = 8  # a first guess
+_PROMPTS = frozenset(PROMPT_COLUMNS).difference(CHAT_COLUMNS)
+_FIRST_BYTES = 1 << 16
 _CUT_TOKENS = 64  # those next to a cut may not be the whole text's
 
 
-def _text_tokens(path: Path, chat: Chat, wanted: int) -> tuple[int, ...]:
-    """Only as much of the file is read as is needed."""
-    size = _BYTES_A_TOKEN * 4 * (wanted // 4 + _CUT_TOKENS)
-    while True:
+def _whole_characters(raw: bytes) -> bytes:
+    """Without the last one, if the cut may have fallen in it."""
+    if raw[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        return raw[:-2] if 0xD8 <= raw[-1 if raw[0] == 0xFF else -2] <= 0xDB else raw
+    return raw if raw[-1] < 0x80 else raw.rstrip(bytes(range(0x80, 0xC0)))[:-1]
+
+
+def _beginnings(path: Path) -> Iterator[tuple[str, bool]]:
+    """More and more of a file's text, and whether that is all. So only what is needed is read."""
+    size, is_all = _FIRST_BYTES, False
+    while not is_all:
         with path.open("rb") as file:
             raw, is_all = file.read(size), not file.read(1)
         refuse_other_formats(raw, str(path))
-        # The cut may fall inside a character.
-        for spare in (0,) if is_all else (0, 1, 2, 3):
-            try:
-                text = decode(raw[: len(raw) - spare], str(path))
-                break
-            except UsageError:
-                if is_all or spare == 3:
-                    raise
-        tokens = chat.encode(text)
-        if is_all or len(tokens) >= wanted + _CUT_TOKENS:
-            return tokens
+        yield decode(raw if is_all else _whole_characters(raw), str(path)), is_all
         size *= 4
 
 
-def _row_tokens(path: Path, chat: Chat) -> Iterator[tuple[int, ...]]:
+def _text_tokens(path: Path, chat: Chat, wanted: int) -> Iterator[tuple[int, ...]]:
+    for text, is_all in _beginnings(path):
+        if len(tokens := chat.encode(text)) >= wanted + _CUT_TOKENS or is_all:
+            yield tokens
+            return
+
+
+def _rows(path: Path) -> Iterator[tuple[Any, str]]:
+    """With their places. JSON Lines and Parquet are read as far as they are needed."""
+    done = 0
+    if path.suffix.lower() == ".parquet":
+        with suppress(pa.ArrowException):  # for which `read_file` has the words
+            for batch in pq.ParquetFile(path).iter_batches(256):
+                yield from ((row, f"{path}, row {(done := done + 1)}") for row in batch.to_pylist())
+            return
+    elif path.suffix.lower() in (".jsonl", ".ndjson"):
+        with suppress(json.JSONDecodeError, RecursionError):
+            for text, is_all in _beginnings(path):
+                lines = [line for line in text.split("\n")[: None if is_all else -1] if line.strip()]
+                yield from ((json.loads(line), f"{path}, row {(done := done + 1)}") for line in lines[done:])
+            return
     table = read_file(path, _COLUMNS)
-    present = {plain_name(column): column for column in table.columns()}
-    if not (column := next((present[name] for name in _COLUMNS if name in present), None)):
-        raise UsageError(f'{path} needs a column "text" or "messages".')
-    log.info('%s: reading "%s".', path, column)
-    for row, place in zip(table.rows, table.places, strict=True):
-        if not row.get(column) or not str(row[column]).strip():
-            continue
+    yield from islice(zip(table.rows, table.places, strict=True), done, None)
+
+
+def _row_text(row: Any, chat: Chat) -> str:
+    """A text, a chat, or a prompt with its completion."""
+    columns = row if isinstance(row, dict) else {"text": row}
+    cells = {
+        plain_name(name): value for name, value in columns.items() if value is not None and str(value).strip()
+    }
+    if not (name := next((name for name in _COLUMNS if name in cells), None)):
+        if cells and not any(plain_name(other) in _COLUMNS for other in columns):
+            raise ValueError('it needs a column "text" or "messages"')
+        return ""
+    replies = [cells[key] for key in COMPLETION_COLUMNS if key in cells and name in _PROMPTS][:1]
+    parts = [
+        read_prompt(str(item) if isinstance(item, int | float) else item) for item in (cells[name], *replies)
+    ]
+    if all(isinstance(part, str) for part in parts):
+        return "\n".join(map(str, parts)) + "\n\n"
+    roles = zip(("user", "assistant"), parts, strict=False)
+    messages = [
+        item
+        for role, part in roles
+        for item in ([{"role": role, "content": part}] if isinstance(part, str) else part)
+    ]
+    return chat.whole_text(Problem("", messages, columns))
+
+
+def _row_tokens(path: Path, chat: Chat) -> Iterator[tuple[int, ...]]:
+    for row, place in _rows(path):
         try:
-            content = read_prompt(row[column])
+            text = _row_text(row, chat)
         except ValueError as error:
-            raise UsageError(f"{place}: {error}.") from None
-        yield chat.encode(
-            content + "\n\n" if isinstance(content, str) else chat.whole_text(Problem("", content, row))
-        )
+            raise UsageError(f"{place}: {str(error).rstrip('.')}.") from None
+        yield chat.encode(text) if text else ()
 
 
 def _rollout_tokens(run: Run, chat: Chat) -> Iterator[tuple[int, ...]]:
@@ -89,7 +133,7 @@ def read_windows(path: Path, chat: Chat, length: int, count: int | None) -> np.n
             parts = (
                 _row_tokens(path, chat)
                 if path.suffix.lower() in SUFFIXES
-                else iter([_text_tokens(path, chat, wanted)])
+                else _text_tokens(path, chat, wanted)
             )
         tokens = np.fromiter(islice(chain.from_iterable(parts), wanted), dtype=np.int64)
     except OSError as error:

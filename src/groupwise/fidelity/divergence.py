@@ -28,6 +28,7 @@ class Track:
     best: list[np.ndarray] = field(default_factory=list)  # the id
     gated: np.ndarray = field(default_factory=lambda: np.zeros((len(GATES), 2)))
     mass: float = 0.0  # on the partition, over all positions
+    largest_mass: float = 0.0  # of a row
     mended: Counter[str] = field(default_factory=Counter)
 
 
@@ -72,6 +73,7 @@ class Divergence:
         self._places[cells] = self._width
         common = np.logical_and.reduce([values > -np.inf for values in (logp, *every)])
         self.stored_mass.append((p := np.exp(logp)).sum(1))
+        self.reference.largest_mass = max(self.reference.largest_mass, self.stored_mass[-1].max())
         p, logp = p * common, np.where(common, logp, 0)
         self.common_mass.append(mass := p.sum(1))
         p_rest = np.maximum(1 - mass, _SMALLEST_REST)
@@ -86,6 +88,7 @@ class Divergence:
             )
             track.kld.append(np.maximum(kld, 0))
             track.gated += gated_mass(p, q, log_ratio)
+            track.largest_mass = max(track.largest_mass, 1 - q_rest.min())
             track.mass += float((1 - q_rest).sum())
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from groupwise.fidelity.tables import Result, labels, summary, tables
 from groupwise.report.charts import curves
-from groupwise.report.page import Block, Charts, Heading, Paragraph, Table, render
+from groupwise.report.page import Block, Charts, Heading, Notice, Paragraph, Table, render
 
 
 def _quoted(text: str) -> str:
@@ -16,6 +16,7 @@ def _quoted(text: str) -> str:
 def _blocks(result: Result) -> Iterator[Block]:
     names = labels(result)
     yield Paragraph(summary(result))
+    yield from map(Notice, result["warnings"])
     for title, table in tables(result):
         yield from (Heading(title, 2), table)
     yield Heading("By window", 2)

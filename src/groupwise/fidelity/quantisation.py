@@ -1,5 +1,6 @@
 """Simulated weight-only quantisation: torchao rounds each weight, and the model computes with the result."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from groupwise.errors import UsageError, missing_extra
+
+log = logging.getLogger(__name__)
 
 # How many values of a row share a scale; None for the whole row.
 BLOCKS = {"int8": None, "int4": 32, "fp8": None, "nvfp4": 16}
@@ -36,17 +39,32 @@ def _matrices(model: Any) -> Iterator[Tensor]:
     """Views [outputs, inputs] of the linear layers and experts. Embeddings, the head and routers stay."""
     head = model.get_output_embeddings()
     for name, module in model.named_modules():
-        own = name.rpartition(".")[2]
-        if type(module).__name__ == "Conv1D":
+        kind = type(module).__name__
+        if module is head or {"gate", "router"} & set(name.split(".")):
+            continue
+        if kind == "Conv1D":
             yield module.weight.T
-        elif isinstance(module, nn.Linear) and module is not head and own not in ("gate", "router"):
+        elif isinstance(module, nn.Linear):
             yield module.weight
-        elif own == "experts":
+        elif "Experts" in kind:
+            is_transposed = getattr(module, "is_transposed", kind.startswith("Llama4"))
             for stack in (value for value in module.parameters(recurse=False) if value.ndim == 3):
-                yield from stack.mT if getattr(module, "is_transposed", False) else stack
+                yield from stack.mT if is_transposed else stack
 
 
 @torch.no_grad()
 def quantise(model: Any, form: str) -> None:
+    count = 0
     for matrix in _matrices(model):
         matrix.copy_(rounded(matrix.float().cpu(), form))  # MPS has no fp8
+        count += matrix.numel()
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    outer = sum(value.numel() for value in tables | {model.get_output_embeddings().weight})
+    share = count / (sum(value.numel() for value in model.parameters()) - outer)
+    level = logging.INFO if share > 0.9 else logging.WARNING
+    log.log(
+        level,
+        "%.1f%% of the weights beside the embeddings and the head are rounded to %s.",
+        100 * share,
+        form,
+    )

@@ -49,6 +49,7 @@ class Scoring:
     batch_size: int
     base_url: str | None
     reference: str | None
+    reference_dtype: str | None
     tokenizer: str | None
     device: str
     api_key_env: str | None
@@ -57,9 +58,12 @@ class Scoring:
         for name, least in (("ctx", 2), ("windows", 1), ("top_k", 1), ("batch_size", 1)):
             if (value := getattr(self, name)) is not None and value < least:
                 raise UsageError(f"--{name.replace('_', '-')} should be at least {least}, but is {value}.")
-        for name, choices in (("quantize", [*BLOCKS]), ("dtype", [*_DTYPES.values(), *_DTYPES])):
+        dtypes = [*_DTYPES.values(), *_DTYPES]
+        for name, choices in (("quantize", [*BLOCKS]), ("dtype", dtypes), ("reference_dtype", dtypes)):
             if (value := getattr(self, name)) not in (None, *choices):
-                raise UsageError(f'--{name}: there is no "{value}". {suggest(value, choices)}')
+                raise UsageError(
+                    f'--{name.replace("_", "-")}: there is no "{value}". {suggest(value, choices)}'
+                )
         if self.base_url and (self.quantize or self.dtype or self.reference):
             raise UsageError("--quantize, --dtype and --reference are for local models, not for --base-url.")
         if self.out.suffix != ".npz" or self.out.is_dir():
@@ -76,20 +80,23 @@ def _scorer(options: Scoring, checkpoint: Checkpoint, vocabulary: int) -> tuple[
     device = Device.choose(
         validated(ModelConfig, {"name": "-", "device": options.device}, "model").device, "float32"
     )
-    dtype, reference = _DTYPES.get(options.dtype or "fp32", str(options.dtype)), None
+    dtype, their_dtype = (
+        _DTYPES.get(name or "fp32", str(name)) for name in (options.dtype, options.reference_dtype)
+    )
+    facts: dict[str, Any] = {
+        "engine": f"transformers on {device.place.type}",
+        "revision": checkpoint.revision,
+    }
+    reference = None
     if options.reference:
         theirs = Checkpoint(options.reference)
         if theirs.config.get_text_config().vocab_size != vocabulary:
             raise UsageError(f"--reference: {options.reference} has another vocabulary than {options.model}.")
-        reference = LocalScorer(theirs, device, "float32")
+        reference = LocalScorer(theirs, device, their_dtype)
+        facts["exact_reference"] = [theirs.revision, their_dtype, None]
     log.info("Loading %s on %s.", options.model, device.place)
-    facts = {
-        "engine": f"transformers on {device.place.type}",
-        "revision": checkpoint.revision,
-        "dtype": dtype,
-    }
     scorer = LocalScorer(checkpoint, device, dtype, options.quantize)
-    return partial(score_locally, scorer, reference), facts | {"quantize": options.quantize}
+    return partial(score_locally, scorer, reference), facts | {"dtype": dtype, "quantize": options.quantize}
 
 
 def score(options: Scoring) -> None:

@@ -45,7 +45,10 @@ class ServerScorer:
                 if response.is_success:
                     return response
                 if response.status_code < 500 and response.status_code != 429:
-                    mend = "Check the model's name, and that vLLM's --max-logprobs is at least --top-k."
+                    mend = (
+                        "Check the model's name, that its context is above --ctx, and that vLLM's "
+                        "--max-logprobs is at least --top-k."
+                    )
                     raise UsageError(f"{self._url} refused the request: {cause} {mend}")
             except httpx.HTTPError as error:
                 cause, wait = first_line(error), 0

@@ -47,7 +47,7 @@ def _trl_rows(text: str, names: Names) -> Rows:
             roles[key] = getattr(names.meaning(key), "role", None)
         known = {roles[key] for key in row} - {None}
         # Replies and debugging output print dicts too, which may even have a reward.
-        is_sure = bool(known & {"loss", "grad_norm", "held_out"} or (known and "epoch" in row))
+        is_sure = bool(known & {"loss", "grad_norm", "held_out"} or ("epoch" in row and len(known) > 1))
         if is_sure or len(known) > 1:
             found.append((row, match.start(), is_sure))
     found = [entry for entry in found if entry[2]] or found

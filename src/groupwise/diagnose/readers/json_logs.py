@@ -16,7 +16,7 @@ _DECODER = json.JSONDecoder()
 
 
 def _values(text: str, start: int, name: str) -> Iterator[Any]:
-    """One after another. What is no JSON, such as a row that a kill cut off, is skipped to the line's end."""
+    """One after another. What is no JSON, such as a row that a kill cut off, gives None for its line."""
     faults = 0
     while (start := _BETWEEN_ROWS.match(text, start).end()) < len(text) and text[start] != "]":  # type: ignore[union-attr]
         try:
@@ -27,34 +27,33 @@ def _values(text: str, start: int, name: str) -> Iterator[Any]:
             if (faults := faults + 1) > 100:
                 raise UsageError(f"{name} is damaged: {error}") from None
             start = text.find("\n", start) + 1 or len(text)
+            yield None
 
 
-def _rows_in(value: Any) -> Rows:
+def _rows_in(value: Any, depth: int = 2) -> Rows:
+    """The longest table in it: a list of rows, or lists of one length as its columns."""
     if isinstance(value, list):
         return [row for row in value if isinstance(row, dict)]
     if not isinstance(value, dict):
         return []
-    if columns := {
-        key: column for key, column in value.items() if isinstance(column, list) and len(column) > 1
-    }:
-        nested = max(map(_rows_in, columns.values()), key=len)
-        return nested or [
-            dict(zip(columns, row, strict=False)) for row in zip(*columns.values(), strict=False)
-        ]
-    return [value]
+    lists = {key: column for key, column in value.items() if isinstance(column, list)}
+    longest = max(map(len, lists.values()), default=0)
+    columns = {key: column for key, column in lists.items() if len(column) == longest}
+    inner = [_rows_in(item, depth - 1) for item in value.values()] if depth else []
+    tables = [*inner, [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]]
+    return max([[value], *tables], key=len)
 
 
-def read_json_log(text: str, name: str) -> tuple[str, Rows]:
-    """The format and the rows."""
+def read_json_log(text: str, name: str) -> tuple[str, Rows, int]:
+    """The format, the rows, and how many lines were skipped."""
     with suppress(ValueError):
         value = json.loads(text)
         if isinstance(value, dict) and "log_history" in value:
-            return "trainer_state", _rows_in(value["log_history"] or [])
-        return "json", _rows_in(value)
-    is_lines = text[: text.find("\n", text.find("{"))].rstrip().endswith("}") and text.lstrip().startswith(
-        "{"
-    )
+            return "trainer_state", _rows_in(value["log_history"] or []), 0
+        return "json", _rows_in(value), 0
+    first = text[: text.find("\n", text.find("{"))].strip()
+    is_lines = first.startswith("{") and first.rstrip(",").endswith("}")
     history = None if is_lines else _HISTORY.search(text)
-    start = history.end() if history else 0 if is_lines else text.find("[") + 1
-    rows = [row for row in _values(text, start, name) if isinstance(row, dict)]
-    return "trainer_state" if history else "jsonl" if is_lines else "json", rows
+    values = list(_values(text, history.end() if history else 0 if is_lines else text.find("[") + 1, name))
+    form = "trainer_state" if history else "jsonl" if is_lines else "json"
+    return form, [row for row in values if isinstance(row, dict)], values.count(None) * is_lines

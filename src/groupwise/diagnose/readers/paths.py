@@ -1,13 +1,15 @@
 """Finding the runs behind a path."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from groupwise.diagnose.history import Collector, History, Series
+from groupwise.diagnose.collector import Collector
+from groupwise.diagnose.history import History, Series
 from groupwise.diagnose.names import Names
 from groupwise.diagnose.readers.console import read_console
 from groupwise.diagnose.readers.events import is_events, read_events
@@ -20,8 +22,11 @@ from groupwise.tasks.data.files import decode, refuse_other_formats
 MAX_BYTES = 512 << 20
 
 _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"')
+# A console's log may begin with a config as JSON.
+_CONSOLE_ROW = re.compile(r"\{'loss': |step:\d+ - [\w/]+:")
 _NESTED = re.compile(r'(?:[\[{]\s*(?:"[^"]{0,40}"\s*:\s*)?){200}')
 _LOG_NAMES = ("logging.jsonl", "metrics.jsonl", "trainer_log.jsonl", "metrics.csv", "output.log")
+_RUN_COLUMNS = ("run", "run_name", "run_id", "experiment", "seed")
 _SEARCHED_DEPTH = 3
 
 
@@ -44,6 +49,25 @@ def _text(data: bytes, name: str) -> str:
         return data.decode("utf-8-sig", "replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _histories(
+    rows: Sequence[dict[str, Any]], path: str, form: str, names: Names, run: str | None = None
+) -> list[History]:
+    """One, unless the rows say which of a few runs they are of."""
+    keys = [key for key in (rows[0] if rows else ()) if key.lower() in _RUN_COLUMNS]
+    runs: dict[str | None, list[dict[str, Any]]] = defaultdict(list)
+    for row in rows if keys else ():
+        runs[", ".join(f"{key} {row.get(key)}" for key in keys)].append(row)
+    is_split = 1 < len(runs) <= len(rows) / 3
+    histories = [
+        Collector(names).extend(own).history(path, form, label)
+        for label, own in (runs if is_split else {run: rows}).items()
+    ]
+    for history in histories:
+        is_trl = form == "trainer_state" or (form == "trl console" and "epoch" in history.names)
+        history.trainer = history.trainer or ("TRL" if is_trl else None)
+    return histories
+
+
 def _read_file(path: Path, names: Names) -> list[History]:
     name, data = str(path), _bytes(path)
     if is_events(data):
@@ -53,17 +77,20 @@ def _read_file(path: Path, names: Names) -> list[History]:
     try:
         if _NESTED.match(text.lstrip()[:20_000]):
             raise RecursionError
-        form, rows = read_json_log(text, name) if _JSON_START.match(text) else read_console(text, names)
+        if _JSON_START.match(text) and not _CONSOLE_ROW.search(text):
+            form, rows, skipped = read_json_log(text, name)
+            found = _histories(rows, name, form, names)
+            found[0].remarks += [f"{skipped:,} lines are no JSON, and were left out."] * bool(skipped)
+            return found
     except RecursionError:
         raise UsageError(f"{name} is nested too deeply to be a log.") from None
-    if rows or form == "trainer_state":
-        history = Collector(names).extend(rows).history(name, form)
-        history.trainer = history.trainer or ("TRL" if form in ("trainer_state", "trl console") else None)
-        return [history]
+    form, rows = read_console(text, names)
+    if rows:
+        return _histories(rows, name, form, names)
     from groupwise.diagnose.readers.tables import read_table
 
     form, runs = read_table(text, name, names)
-    return [Collector(names).extend(rows).history(name, form, run) for run, rows in runs.items()]
+    return [history for run, rows in runs.items() for history in _histories(rows, name, form, names, run)]
 
 
 def read_run(run: Run, names: Names, name: str | None = None) -> History:
@@ -99,7 +126,7 @@ def _read_path(path: Path, names: Names) -> list[History]:
     histories = list(_read_folder(path, names, _SEARCHED_DEPTH)) if path.is_dir() else _read_file(path, names)
     if readable := [history for history in histories if history.raw or history.parts or history.run]:
         return readable
-    if unknown := list(dict.fromkeys(name for history in histories for name in history.unknown)):
+    if unknown := list(dict.fromkeys(name for history in histories for name in history.names)):
         listed = ", ".join(f"{name:.40}" for name in unknown[:20])
         raise UsageError(
             f"{path} has no metric that groupwise knows, among: {listed}. Name them, as in --map "
@@ -113,12 +140,9 @@ def _read_path(path: Path, names: Names) -> list[History]:
 
 def read_paths(paths: Iterable[Path], names: Names) -> list[History]:
     histories = [history for path in paths for history in _read_path(path, names)]
-    used = (series for item in histories for series in [*item.raw.values(), *item.parts.values()])
-    found = {series.name.strip().casefold() for series in used}
-    for column, role in names.chosen.items():
-        if column not in found and role != "step":
-            unknown = dict.fromkeys(name for history in histories for name in history.unknown)
-            raise UsageError(
-                f'--map: no log has numbers under "{column}". {suggest(column, list(unknown)[:200])}'
-            )
+    present = {name.strip().casefold(): name for history in histories for name in history.names}
+    for column in names.chosen.keys() - present.keys():
+        raise UsageError(
+            f'--map: no log has a column "{column}". {suggest(column, list(present.values())[:200])}'
+        )
     return histories

@@ -11,6 +11,7 @@ from groupwise.tasks.data.delimited import read_delimited
 Rows = list[dict[str, Any]]
 
 _DECIMAL_COMMA = re.compile(r"-?(?:0,\d+|\d+,(?:\d{1,2}|\d{4,})|\d+,\d+[eE][-+]?\d+)%?")
+_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _HEADER = frozenset(["step", "global_step", "reward", "loss", "train_global_step"])
 
 
@@ -31,7 +32,7 @@ def _read_commas(rows: Rows) -> None:
 
 def read_table(text: str, name: str, names: Names) -> tuple[str, dict[str | None, Rows]]:
     """The format, and the rows of each run."""
-    table = read_delimited(_without_cut_off_line(text), name, _HEADER, tabs_first=False)
+    table = read_delimited(_without_cut_off_line(_FENCE.sub("", text)), name, _HEADER, tabs_first=False)
     _read_commas(table.rows)
     columns = {plain_name(column): column for column in table.columns()}
     runs: dict[str | None, Rows] = defaultdict(list)
@@ -52,9 +53,7 @@ def read_table(text: str, name: str, names: Names) -> tuple[str, dict[str | None
                 if any(row.values())
             ]
         return "wandb csv", runs
-    label = next((columns[key] for key in ("run", "run_name", "run_id") if key in columns), None)
     tag = next((columns[key] for key in ("tag", "key", "metric", "name") if key in columns), None)
-    for row in table.rows:
-        named = {row[tag]: row.get(columns["value"])} if tag and "value" in columns and row.get(tag) else {}
-        runs[row.get(label) if label else None].append(row | named)
-    return "csv", runs
+    for row in table.rows if tag and "value" in columns else ():
+        row |= {row[tag]: row.get(columns["value"])} if tag and row.get(tag) else {}
+    return "csv", {None: table.rows}
