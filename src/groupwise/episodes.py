@@ -68,6 +68,7 @@ class Episode:
     extra: Mapping[str, Any] = field(default_factory=dict)  # from reward functions' `log_extra`
     in_reasoning: bool = False  # whether the prompt had opened the reasoning that the last reply starts in
     returned: tuple[str, ...] = ()  # the rewards that the episode function gave itself
+    played: Outcome | None = None  # its outcome before grading, which may censor it
     folder: Path | None = None  # of the files that are kept with it
 
     @property

@@ -1,7 +1,27 @@
 """Keeping API keys out of all that is shown or written."""
 
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
 # Local servers take a placeholder such as "none", and hiding that would mangle ordinary text.
 _SHORTEST_SECRET = 8
+_HIDDEN = "[hidden]"
+_BLOCK, _OVERLAP = 1 << 22, 1 << 12
+
+# Each starts with fixed text, which makes the search fast, and then looks behind that.
+KEY_SHAPES = {
+    name: re.compile(pattern)
+    for name, pattern in {
+        "an OpenAI or Anthropic key": rb"sk-(?:(?<!\wsk-)|(?<=\\[nt]sk-))(?=[\w-]{0,60}[0-9A-Z])[\w-]{20,}",
+        "a Hugging Face token": rb"hf_(?<!\whf_)[A-Za-z0-9]{30,}",
+        "an AWS key": rb"AKIA(?<![A-Za-z0-9+/]AKIA)[A-Z0-9]{16}(?![A-Za-z0-9])",
+        "a Google key": rb"AIzaSy[\w-]{33}",
+        "a GitHub token": rb"gh[pousr]_[A-Za-z0-9]{36}",
+        "a private key": rb"PRIVATE KEY-----[\s\\nr]{1,4}[A-Za-z0-9+/]{40}[A-Za-z0-9+/=\s\\]*",
+    }.items()
+}
 
 _known: set[str] = set()
 
@@ -13,5 +33,30 @@ def hide(secret: str) -> None:
 
 def redacted(text: str) -> str:
     for secret in tuple(_known):
-        text = text.replace(secret, "[hidden]")
+        text = text.replace(secret, _HIDDEN)
     return text
+
+
+def without_keys(content: bytes) -> bytes:
+    """Also without what only looks like one."""
+    for shape in KEY_SHAPES.values():
+        content = shape.sub(_HIDDEN.encode(), content)
+    return redacted(content.decode("latin-1")).encode("latin-1")
+
+
+def overlapping_blocks(file: BinaryIO) -> Iterator[bytes]:
+    """So that each key lies whole in one of them."""
+    tail = b""
+    while block := file.read(_BLOCK):
+        yield tail + block
+        tail = block[-_OVERLAP:]
+
+
+def holds(blocks: Iterable[bytes], secrets: Iterable[str]) -> bool:
+    wanted = [secret.encode() for secret in secrets]
+    return bool(wanted) and any(secret in block for block in blocks for secret in wanted)
+
+
+def file_holds_known_key(path: Path) -> bool:
+    with path.open("rb") as file:
+        return holds(overlapping_blocks(file), tuple(_known))

@@ -25,11 +25,17 @@ def is_reference(text: str) -> bool:
 def _importable(folder: Path) -> Iterator[None]:
     """Let users' code import its neighbours, as it could if it were run as a script."""
     sys.path.insert(0, str(folder))
+    # The folder may be a run's copy of the code, which a replay must leave as it is.
+    before, sys.dont_write_bytecode = (
+        sys.dont_write_bytecode,
+        sys.dont_write_bytecode or "inputs" in folder.parts,
+    )
     importlib.invalidate_caches()
     try:
         yield
     finally:
         sys.path.remove(str(folder))
+        sys.dont_write_bytecode = before
 
 
 def _run_file(path: Path) -> ModuleType:
@@ -123,21 +129,29 @@ def _script_parts(value: Any, names: dict[str, Any], seen: set[str]) -> Iterator
             yield from _script_parts(other, names, seen)
 
 
-def code_hash(function: Callable[..., Any]) -> str:
-    """The SHA-256 of the files behind a function.
+def code_files(function: Callable[..., Any]) -> tuple[dict[str, bytes], str | None]:
+    """The files behind a function, its own first, and its name there if loading that file gives it.
 
-    In a script or a notebook it covers only the functions, because the config stands there too.
+    In a script or a notebook they hold only the functions, because the config stands there too.
     """
     target = inspect.unwrap(_unwrapped(function))
     module = sys.modules.get(getattr(target, "__module__", ""))
     home = getattr(module, "__file__", None)
-    if home and target.__module__ != "__main__":
-        folder = Path(home).parents[min(target.__module__.count("."), len(Path(home).parents) - 1)]
-        is_installed = "site-packages" in Path(home).parts
-        files = {Path(home)} if is_installed else _with_neighbours(Path(home), folder, set())
-        parts = [path.read_bytes() for path in sorted(files)]
-    else:
-        parts = list(_script_parts(target, vars(module) if module else {}, set()))
+    if not home or not module or target.__module__ == "__main__":
+        return {
+            "functions.py": b"\n\n".join(_script_parts(target, vars(module) if module else {}, set()))
+        }, None
+    path, depth = Path(home), target.__module__.count(".")
+    folder = path.parents[min(depth, len(path.parents) - 1)]
+    is_installed = "site-packages" in path.parts or target.__module__.startswith("groupwise.")
+    neighbours = [] if is_installed else sorted(_with_neighbours(path, folder, set()))
+    files = {item.relative_to(folder).as_posix(): item.read_bytes() for item in (path, *neighbours)}
+    names = (name for name, value in vars(module).items() if value is function)
+    return files, None if is_installed or depth or path.name == "__init__.py" else next(names, None)
+
+
+def code_hash(function: Callable[..., Any]) -> str:
     bound = getattr(function, "keywords", None) or {}
+    parts = [*code_files(function)[0].values()]
     parts += [repr(item).encode() for item in sorted(bound.items()) if isinstance(item[1], int | float | str)]
     return hashlib.sha256(b"\0".join(parts)).hexdigest()

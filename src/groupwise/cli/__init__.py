@@ -4,24 +4,36 @@ import io
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
 from cyclopts import App, CycloptsError
 
 import groupwise
-from groupwise.cli import fidelity
+from groupwise.cli import archive, fidelity
 from groupwise.cli.check import check
 from groupwise.cli.diagnose import diagnose, report
 from groupwise.cli.eval import evaluate
 from groupwise.cli.grade import grade
 from groupwise.cli.import_trl import import_trl
 from groupwise.cli.merge import merge
+from groupwise.cli.replay import replay
 from groupwise.cli.study import study
 from groupwise.cli.train import sft, train
 from groupwise.errors import RunError, UsageError
 from groupwise.terminal import printable
+
+_FAMILIES: dict[str, tuple[str, list[Callable[..., object]]]] = {
+    "fidelity": (
+        "Measure how far a quantised model or an engine is from a reference.",
+        [fidelity.score, fidelity.compare],
+    ),
+    "archive": (
+        "Pack a run or a study, check such an archive, or unpack it.",
+        [archive.create, archive.verify, archive.restore],
+    ),
+}
 
 
 def _fail(message: str, status: int) -> int:
@@ -37,17 +49,13 @@ def run(arguments: Sequence[str]) -> int:
         version=lambda: groupwise.__version__,
         help_format="plaintext",
     )
-    for function in (train, sft, check, study, diagnose, report, grade, import_trl, merge):
+    for function in (train, sft, check, study, diagnose, report, replay, grade, import_trl, merge):
         app.command(function)
     app.command(evaluate, name="eval")
-    measuring = App(
-        name="fidelity",
-        help="Measure how far a quantised model or an engine is from a reference.",
-        help_format="plaintext",
-    )
-    measuring.command(fidelity.score)
-    measuring.command(fidelity.compare)
-    app.command(measuring)
+    for name, (text, functions) in _FAMILIES.items():
+        app.command(family := App(name=name, help=text, help_format="plaintext"))
+        for member in functions:
+            family.command(member)
     try:
         command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
         return command(*bound.args, **bound.kwargs) or 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any, TypeAlias
 
 from groupwise.config.schema import Config, RewardConfig
@@ -37,6 +38,20 @@ class Rewards:
     evaluation: tuple[Reward, ...]  # those, and the metric with weight 0 if it is not among them
     metric: str | None  # the one whose held-out mean is the accuracy; None for the episodes' first
     episode: Callable[..., Any] | None = None
+
+    def passed_built_ins(self, config: Config) -> dict[str, str]:
+        """The built-in behind each reward that was passed from Python, and that the config does not name."""
+        names = {function: name for name, function in BUILT_IN.items()}
+        built_in = {
+            reward.name: names.get(reward.function)
+            for reward in self.training
+            if isinstance(reward.function, FunctionType)
+        }
+        return {
+            name: own
+            for name, own in built_in.items()
+            if own and own != name and not getattr(config.rewards.get(name), "function", None)
+        }
 
     @property
     def compare_answers(self) -> bool:

@@ -29,7 +29,8 @@ class Grading:
     metrics: list[tuple[str, float]] = field(default_factory=list)
 
     def grade(self, group: Group, rewards: Sequence[Reward]) -> Group:
-        episodes = _with_own_scores(group.episodes, {reward.name: reward.weight for reward in rewards})
+        played = [replace(episode, played=episode.outcome) for episode in group.episodes]
+        episodes = _with_own_scores(played, {reward.name: reward.weight for reward in rewards})
         for reward in rewards:
             living = [index for index, episode in enumerate(episodes) if self._needs(episode, reward)]
             graded = self._apply(reward, [episodes[index] for index in living]) if living else []
@@ -40,7 +41,7 @@ class Grading:
 
     def _needs(self, episode: Episode, reward: Reward) -> bool:
         is_wanted = reward.counts_for(episode) or reward.name == self.metric
-        return is_wanted and not episode.censored and reward.name not in episode.returned
+        return is_wanted and not episode.censored and reward.name not in episode.rewards
 
     def _call(self, reward: Reward, episodes: Sequence[Episode]) -> list[tuple[Episode, Score]]:
         """Each episode, with what the call logged about it, and its score or the call's failure."""

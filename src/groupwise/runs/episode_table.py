@@ -37,8 +37,10 @@ def _schema(reward_names: Sequence[str]) -> Any:
             "group": pa.int64(),
             "problem_id": pa.string(),
             "problem": pa.string(),  # JSON, because users' columns can have any types
+            "prompt": pa.string(),  # JSON too, because it is a string or a chat
             "sample": pa.int64(),
             "outcome": pa.string(),
+            "played": pa.string(),
             "reason": pa.string(),
             "details": pa.string(),
             "reward": pa.float64(),
@@ -68,6 +70,7 @@ def _row(episode: Episode, has_rewards: bool, run: Path) -> dict[str, Any]:
         "problem_id": episode.problem.id,
         "sample": episode.sample,
         "outcome": episode.outcome,
+        "played": episode.played,
         "reason": episode.reason,
         "details": episode.details and storable(episode.details),
         "reward": episode.reward,
@@ -94,6 +97,7 @@ def write_episodes(
                 "step": step,
                 "group": group.id,
                 "problem": to_json(group.problem.columns),
+                "prompt": to_json(group.problem.prompt),
                 "replaced": group.replaced,
             }
             rows += [
@@ -112,7 +116,7 @@ def read_episodes(path: Path, columns: Sequence[str] | None = None) -> list[dict
     except (pa.ArrowException, OSError) as error:
         raise UsageError(f"{path} is damaged: {first_line(error)}") from None
     for row in rows:
-        for name in row.keys() & {"problem", "extra", "rewards"}:
+        for name in row.keys() & {"problem", "prompt", "extra", "rewards"}:
             row[name] = (row[name] or {}) if name == "rewards" else json.loads(row[name] or "{}")
         for message in row.get("messages", ()):
             message.update(json.loads(message.pop("extra") or "{}"))

@@ -12,18 +12,18 @@ from groupwise.runs.run import Run
 from groupwise.terminal import figure, printable
 
 
-def _text(value: object) -> str:
+def markdown_text(value: object) -> str:
     """Users' names stay text in Markdown, and a path says no more than its last part."""
     text = Path(str(value)).name if Path(str(value)).is_absolute() else str(value)
     return re.sub(r"[\\`*\[\]|]", r"\\\g<0>", html.escape(printable(" ".join(text.split())), quote=False))
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
-    lines = [" | ".join(map(_text, row)) for row in (header, ["---"] * len(header), *rows)]
+def markdown_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    lines = [" | ".join(map(markdown_text, row)) for row in (header, ["---"] * len(header), *rows)]
     return [*(f"| {line} |" for line in lines), ""]
 
 
-def _settings(record: Mapping[str, Any], step: int) -> list[tuple[str, object]]:
+def settings_rows(record: Mapping[str, Any], step: int) -> list[tuple[str, object]]:
     config = record["config"]
     rollout, objective, lora = config["rollout"], config["objective"], config["model"]["lora"]
     rows = [
@@ -56,20 +56,20 @@ def model_card(run: Run, step: int) -> str:
     head |= {} if Path(model["name"]).is_absolute() else {"base_model": model["name"]}
     lines = [
         f"---\n{yaml.safe_dump(head | {'tags': ['groupwise', method]})}---\n",
-        f"# {_text(run.folder.name)}\n",
+        f"# {markdown_text(run.folder.name)}\n",
         f"Trained with {method.upper()} by groupwise {record['versions']['groupwise']}. "
         "The licence and the limits of the starting model still hold.\n",
         "## Training\n",
-        *_table(["Setting", "Value"], _settings(record, step)),
+        *markdown_table(["Setting", "Value"], settings_rows(record, step)),
     ]
     if record["lineage"]:
         earlier = [
             (item.get("run"), item.get("kind"), item.get("model"), item.get("step"))
             for item in record["lineage"]
         ]
-        lines += ["## Earlier runs\n", *_table(["Run", "Command", "From", "Steps"], earlier)]
+        lines += ["## Earlier runs\n", *markdown_table(["Run", "Command", "From", "Steps"], earlier)]
     if evals := run.evals:
         name = "accuracy" if evals[0]["metric"] else "loss"
         scores = [(item["step"], figure(item.get(name), ".4g"), item["problems"]) for item in evals]
-        lines += ["## Held-out results\n", *_table(["Step", name.capitalize(), "Problems"], scores)]
+        lines += ["## Held-out results\n", *markdown_table(["Step", name.capitalize(), "Problems"], scores)]
     return "\n".join(lines)

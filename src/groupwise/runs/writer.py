@@ -144,7 +144,18 @@ class RunWriter:
 
     def discard(self) -> None:
         """Take back a run that never made a step."""
-        for name in ("logs", "evals", "rollouts", EPISODES, LEDGER, "tensorboard", "wandb", "run.json", LOCK):
+        for name in (
+            "logs",
+            "evals",
+            "rollouts",
+            "inputs",
+            EPISODES,
+            LEDGER,
+            "tensorboard",
+            "wandb",
+            "run.json",
+            LOCK,
+        ):
             with suppress(OSError):
                 remove(self.folder / name)
         if not any(self.folder.iterdir()) and self.folder != Path.cwd():

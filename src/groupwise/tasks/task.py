@@ -37,6 +37,8 @@ class Task:
     grader: str | None  # the built-in reward that says whether an answer is right
     prompt_column: str | None = None
     skipped: Mapping[str, int] = field(default_factory=dict)  # problems, by cause
+    source: str | None = None  # the path or hub id that the problems come from
+    eval_source: str | None = None
 
     @property
     def columns(self) -> set[str]:
@@ -150,4 +152,7 @@ def load_task(
         )
     if task.order == "easy-first":
         difficulties(train, task)
-    return Task(train, held_out, grader, layout.prompt_column)
+    paths = [
+        os.fspath(item) if isinstance(item, str | os.PathLike) else None for item in (source, eval_source)
+    ]
+    return Task(train, held_out, grader, layout.prompt_column, {}, *paths)

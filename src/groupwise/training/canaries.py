@@ -104,7 +104,7 @@ def _in_rewards(runner: Runner, sample: Episode, conditions: Conditions) -> Iter
     ]
     for fault, reward in faulty:
         changed = replace(conditions, phase="canary", rewards=[reward], timeout=_SECONDS[fault])
-        yield _finding(fault, f'the reward "{reward.name}"', partial(runner.grade, group, changed))
+        yield _finding(fault, f'the reward "{reward.name}"', partial(runner.grade, [group], changed))
 
 
 def send_canaries(

@@ -11,7 +11,7 @@ from groupwise.objective.advantages import with_advantages
 from groupwise.rewards.reward import TrainerState
 from groupwise.rollout.assignment import Conditions
 from groupwise.rollout.censoring import CensorWatch, LengthWatch, describe_censored
-from groupwise.rollout.runner import Pending
+from groupwise.rollout.dispatch import Pending
 from groupwise.training.advice import first_batch_warnings, misspelt_scores, score_warnings
 from groupwise.training.evaluation import evaluate
 from groupwise.training.inputs import Inputs

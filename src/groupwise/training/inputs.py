@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from platform import python_version
@@ -180,22 +180,32 @@ class Inputs:
             "step": step,
             "model": model.name,
             "model_revision": self.source.revision,
-            "data": self._hashes["data"],
+            "data": self.hashes["data"],
         }
         ids = (key(problem) for problem in self.task.train for key in (question, family))
         return self.lineage.after(entry, ids, self.chat.thinking)
 
     @cached_property
-    def _hashes(self) -> dict[str, str | None]:
-        rewards = (reward for reward in self.rewards.evaluation if not reward.is_built_in)
-        code = {f"rewards.{reward.name}": code_hash(reward.function) for reward in rewards}
-        for reward in self.rewards.evaluation:
-            if isinstance(reward.function, Judge):
-                code[f"rewards.{reward.name}"] = reward.function.hash
+    def functions(self) -> dict[str, Any]:
+        """The user's code and the judges, by config key."""
+        own = (
+            reward
+            for reward in self.rewards.evaluation
+            if not reward.is_built_in or isinstance(reward.function, Judge | partial)
+        )
+        functions = {f"rewards.{reward.name}": reward.function for reward in own}
         if self.rewards.episode:
-            code["task.episode"] = code_hash(self.rewards.episode)
+            functions["task.episode"] = self.rewards.episode
         if isinstance(surrogate := self.objective.surrogates[self.objective.chosen], UserSurrogate):
-            code["objective.surrogate"] = code_hash(surrogate.function)
+            functions["objective.surrogate"] = surrogate.function
+        return functions
+
+    @cached_property
+    def hashes(self) -> dict[str, str]:
+        code = {
+            key: item.hash if isinstance(item, Judge) else code_hash(item)
+            for key, item in self.functions.items()
+        }
         template = hashlib.sha256(repr(self.source.tokenizer.chat_template).encode()).hexdigest()
         data = {"data": content_hash(self.task.train), "eval_data": content_hash(self.task.held_out)}
         return {**data, "chat_template": template, **code}
@@ -210,9 +220,12 @@ class Inputs:
             "model_revision": self.source.revision,
             "lineage": list(self.lineage.runs),
             "rewards": {reward.name: reward.weight for reward in self.rewards.training},
+            "built_in_rewards": self.rewards.passed_built_ins(self.config),
+            "grader": self.task.grader,
+            "context_tokens": None if self.context_tokens == sys.maxsize else self.context_tokens,
             "metric": self.rewards.metric,
             "surrogate": self.objective.chosen,
-            "hashes": self._hashes,
+            "hashes": self.hashes,
             "problems": {
                 "train": len(self.task.train),
                 "held_out": len(self.task.held_out),

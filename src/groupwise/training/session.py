@@ -19,6 +19,7 @@ from groupwise.training.loop import Trainer
 from groupwise.training.policy import Policy
 from groupwise.training.progress import Progress
 from groupwise.training.reporting import OnStep, Reporting, leave_report
+from groupwise.training.snapshot import keep_inputs
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +84,7 @@ class Session:
     def _begin(self, record: dict[str, Any], launch_log: LaunchLog) -> None:
         self._has_begun = True
         self._writer.update(status="running", error=None, ended=None, **record)
+        self._writer.update(inputs=keep_inputs(self._inputs, self._writer.folder))
         launch_log.write_to(self._writer.folder / "logs")
         log.info("Writing the run to %s", self._writer.folder)
 

@@ -1,0 +1,1 @@
+"""Archives of runs and studies, which anyone can check with standard tools."""

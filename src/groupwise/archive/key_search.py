@@ -1,0 +1,67 @@
+"""Looking for API keys in what is about to be published."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from groupwise.errors import RunError
+from groupwise.runs.run import Run
+from groupwise.secrets import KEY_SHAPES, overlapping_blocks
+
+_SECRET_NAME = re.compile(r"(?:^|_)(?:KEY|APIKEY|TOKEN|SECRET|PASSWORD)(?:$|_)", re.IGNORECASE)
+_SHORTEST, _SHORTEST_GUESSED = 8, 16
+
+
+def _text_blocks(path: Path) -> Iterator[bytes]:
+    """Parquet is compressed, so a key does not show in its bytes."""
+    with suppress(pa.ArrowException), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        columns = [
+            item.name
+            for item in file.schema_arrow
+            if "string" in str(item.type) or "binary" in str(item.type)
+        ]
+        for batch in file.iter_batches(16, columns=columns, use_threads=False) if columns else ():
+            yield repr(batch.to_pylist()).encode(errors="replace")
+
+
+class KeySearch:
+    def __init__(self, runs: Sequence[Path], allow_key_like: bool) -> None:
+        named = {
+            table["api_key_env"]
+            for run in runs
+            for table in Run(run).record["config"].get("outside", {}).values()
+        }
+        self._values = {
+            value.strip().encode(errors="replace"): f"the value of {name}"
+            for name, value in os.environ.items()
+            if (name in named and len(value.strip()) >= _SHORTEST)
+            or (
+                _SECRET_NAME.search(name)
+                and len(value) >= _SHORTEST_GUESSED
+                and not value.startswith(("/", "~"))
+            )
+        }
+        self._shapes = {} if allow_key_like else KEY_SHAPES
+
+    def refuse_keys_in(self, path: Path, name: str) -> None:
+        with path.open("rb") as file:
+            is_parquet = file.read(4) == b"PAR1"
+            file.seek(0)
+            self.refuse(overlapping_blocks(file), path, name)
+        self.refuse(_text_blocks(path) if is_parquet else iter(()), path, name)
+
+    def refuse(self, blocks: Iterator[bytes], path: Path, name: str) -> None:
+        mend = f"Remove it, or pass --leave-out {name.partition('/')[2]}"
+        for block in blocks:
+            for what in (what for value, what in self._values.items() if value in block):
+                raise RunError(f"{path} holds {what}, so no archive was made. {mend}.")
+            for what in (what for what, shape in self._shapes.items() if shape.search(block)):
+                raise RunError(
+                    f"{path} holds what looks like {what}, so no archive was made. {mend}; if it is none, "
+                    "--allow-key-like."
+                )

@@ -1,0 +1,1 @@
+"""Checking a run: grading its saved episodes again, and computing a step again."""

@@ -1,0 +1,113 @@
+"""Which rewards a replay computes, with whose code, and which keep their recorded scores."""
+
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from groupwise.config.loading import load_config
+from groupwise.config.schema import Config
+from groupwise.errors import UsageError
+from groupwise.outside.keys import api_key
+from groupwise.replay.saved import inside, kept_function
+from groupwise.rewards import gym
+from groupwise.rewards.judge import Judge
+from groupwise.rewards.selection import Rewards, select_rewards
+from groupwise.runs.run import Run
+from groupwise.usercode import is_reference
+
+log = logging.getLogger(__name__)
+
+_LIMITS = (f"rollout.{key}." for key in ("timeout", "concurrency", "on_error", "watchdog_seconds"))
+_SETTABLE = ("rewards.", "outside.", "objective.advantage.", "eval.metric.", *_LIMITS)
+
+
+def _recorded(**_: Any) -> None:
+    """Stands for a function that a replay does not call, because its scores are filled in beforehand."""
+
+
+def _with_kept_code(run: Run) -> tuple[dict[str, Any], dict[str, str]]:
+    """The run's config, pointing at its own copies, and why some rewards have none."""
+    record, lost = run.record, {}
+    tables = record["config"]
+    for key, kept in record.get("inputs", {}).items():
+        if not key.startswith("rewards."):
+            continue
+        name = key.removeprefix("rewards.")
+        table = tables["rewards"].setdefault(name, {})
+        if "rubric" in kept:
+            table["rubric"] = str(inside(run, kept["rubric"]))
+            continue
+        original, copy = Path(str(table.get("function")).rpartition(":")[0]), inside(run, kept["file"])
+        if (
+            original.suffix == ".py"
+            and original.is_file()
+            and copy.is_file()
+            and original.read_bytes() != copy.read_bytes()
+        ):
+            log.warning(
+                "%s has changed since the run. To use it, pass %s.function=%s",
+                original,
+                key,
+                table["function"],
+            )
+        if reference := kept_function(run, key):
+            table["function"] = reference
+        elif not is_reference(table.get("function") or "") or original.suffix == ".py":
+            table["function"] = None
+            lost[name] = (
+                f"it was passed from Python, and cannot be loaded by itself. Pass {key}.function=FILE.py:NAME"
+            )
+    for name, function in record.get("built_in_rewards", {}).items():
+        tables["rewards"].setdefault(name, {})["function"] = function
+    return tables, lost
+
+
+@dataclass(frozen=True)
+class Choice:
+    config: Config
+    rewards: Rewards
+    kept: dict[str, str]  # the rewards whose recorded scores stay, and why
+    code: dict[str, str]  # users' code that runs, by reward
+
+    @classmethod
+    def of(cls, run: Run, overrides: Sequence[str], columns: Collection[str], allow_outside: bool) -> Self:
+        for key in (override.partition("=")[0].strip() for override in overrides):
+            if not f"{key}.".startswith(_SETTABLE):
+                raise UsageError(
+                    f"{key}: a replay samples nothing. It takes only rewards, outside, objective.advantage, "
+                    "eval.metric and the rollout's limits."
+                )
+        (tables, lost), record = _with_kept_code(run), run.record
+        config = load_config(tables, overrides)
+        kept = {
+            name: why
+            for name, why in lost.items()
+            if name in config.rewards and not config.rewards[name].function
+        }
+        named = {name: table.function or "" for name, table in config.rewards.items()}
+        code = {
+            name: text
+            for name, text in named.items()
+            if is_reference(text) and not text.startswith(gym.PREFIX)
+        }
+        for name, reference in code.items():
+            whose = (
+                "the run's own copy, from whoever made the run"
+                if reference.startswith(str(run.folder.resolve()))
+                else "code on this machine"
+            )
+            log.info('For "%s", this runs %s: %s', name, whose, reference)
+        episode = _recorded if "task.episode" in record["hashes"] else None
+        rewards = select_rewards(
+            config, dict.fromkeys(kept, _recorded), record.get("grader"), columns, episode
+        )
+        for reward in rewards.evaluation:
+            if isinstance(reward.function, Judge) and not allow_outside:
+                kept[reward.name] = "it asks an outside model, which may cost money. Pass --allow-outside"
+            elif isinstance(judge := reward.function, Judge):
+                name, table = judge.settings.model, config.outside[judge.settings.model]
+                key = f", with the key in {table.api_key_env}" * bool(api_key(name, table))
+                log.info('For "%s", this asks %s%s.', reward.name, table.base_url, key)
+        return cls(config, rewards, kept, code)

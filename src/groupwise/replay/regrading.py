@@ -1,0 +1,221 @@
+"""Grading saved episodes again, and listing what changes."""
+
+import json
+import math
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from groupwise.episodes import Episode, Group
+from groupwise.errors import UsageError, suggest
+from groupwise.objective.advantages import with_advantages
+from groupwise.replay.choice import Choice
+from groupwise.replay.saved import groups_of
+from groupwise.rewards.judge import Judge
+from groupwise.rewards.reward import Reward, TrainerState
+from groupwise.rollout.assignment import Conditions
+from groupwise.rollout.dispatch import Dispatcher
+from groupwise.runs.episode_table import read_episodes
+from groupwise.runs.files import FORMAT_VERSION
+from groupwise.runs.run import Run
+from groupwise.training.evaluation import summarise
+
+_SELECTABLE = (
+    "batch",
+    "step",
+    "group",
+    "problem_id",
+    "sample",
+    "outcome",
+    "reason",
+    "details",
+    "reward",
+    "advantage",
+    "policy_version",
+)
+
+
+def _cells(row: Mapping[str, Any]) -> dict[str, Any]:
+    nested = {f"{name}.{key}": value for name in ("rewards", "problem") for key, value in row[name].items()}
+    return {**row["problem"], **nested, **{name: row[name] for name in _SELECTABLE}}
+
+
+def _is_selected(row: Mapping[str, Any], where: Mapping[str, str]) -> bool:
+    cells = _cells(row) if where else {}
+    for column, text in where.items():
+        try:
+            value = json.loads(text)
+        except ValueError:
+            value = text
+        if cells.get(column) not in (value, text):
+            return False
+    return True
+
+
+def _figures(episode: Episode) -> dict[str, Any]:
+    scores = {
+        name: score for name, score in episode.rewards.items() if score is not None and not episode.censored
+    }
+    return {
+        "outcome": episode.outcome,
+        "reason": episode.reason,
+        "reward": episode.reward,
+        "rewards": scores,
+        "advantage": episode.advantage,
+    }
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(_same(first[key], second[key]) for key in first)
+    are_numbers = isinstance(first, float) and isinstance(second, float)
+    return math.isclose(first, second, rel_tol=1e-9, abs_tol=1e-12) if are_numbers else bool(first == second)
+
+
+class Regrading:
+    def __init__(self, run: Run, choice: Choice, dispatcher: Dispatcher, where: Mapping[str, str]) -> None:
+        self._run, self._choice, self._dispatcher, self._where = run, choice, dispatcher, where
+        self._steps, self._epochs = (
+            run.record["max_steps"],
+            {row["step"]: row["epoch"] for row in run.metrics},
+        )
+        self.returned: dict[str, None] = {}
+
+    def _reopened(
+        self, episode: Episode, group: Group, rewards: Sequence[Reward], is_selected: bool, scratch: Path
+    ) -> Episode | None:
+        """As it was before grading, but for the scores that stay. None if it cannot be graded."""
+        staying = [
+            reward.name
+            for reward in rewards
+            if reward.name in self._choice.kept or (isinstance(reward.function, Judge) and not is_selected)
+        ]
+        scores = {name: episode.rewards.get(name) for name in staying}
+        lacks = any(
+            score is None and (not group.scored or group.scored[0].rewards.get(name) is not None)
+            for name, score in scores.items()
+        )
+        if episode.played in (None, "censored") or (episode.censored and lacks):
+            return None
+        returned = () if episode.was_cut_short else episode.returned
+        self.returned |= dict.fromkeys(returned)
+        folder = scratch / f"{group.id}-{episode.sample}" if self._choice.rewards.episode else None
+        if folder and episode.folder and episode.folder.is_dir():  # a reward may write there
+            shutil.copytree(episode.folder, folder, symlinks=True, ignore_dangling_symlinks=True)
+        elif folder:
+            folder.mkdir()
+        assert episode.played
+        return replace(
+            episode,
+            outcome=episode.played,
+            reason=None,
+            details=None if episode.censored else episode.details,
+            rewards={name: episode.rewards.get(name) for name in returned} | scores,
+            returned=returned,
+            extra={key: value for key, value in episode.extra.items() if key == "asked"},
+            folder=folder,
+        )
+
+    def _regraded(
+        self, groups: Sequence[Group], selected: set[tuple[int, int]], conditions: Conditions
+    ) -> list[Group]:
+        """Whole groups are graded, because a reward may compare their episodes. Only the selected change."""
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            reopened = []
+            for group in (
+                group
+                for group in groups
+                if any((group.id, item.sample) in selected for item in group.episodes)
+            ):
+                episodes = (
+                    self._reopened(
+                        item, group, conditions.rewards, (group.id, item.sample) in selected, Path(scratch)
+                    )
+                    for item in group.episodes
+                )
+                reopened += [Group(group.id, own)] if (own := tuple(filter(None, episodes))) else []
+            graded = self._dispatcher.grade(reopened, conditions)
+        new = {
+            key: item
+            for group in graded
+            for item in group.episodes
+            if (key := (group.id, item.sample)) in selected
+        }
+        return [
+            replace(group, episodes=tuple(new.get((group.id, item.sample), item) for item in group.episodes))
+            for group in groups
+        ]
+
+    def file(self, path: Path, is_held_out: bool) -> tuple[int, list[dict[str, Any]], list[Group]]:
+        """How many of its episodes were selected, the changes, and the groups as they are now."""
+        rows, rewards = read_episodes(path), self._choice.rewards
+        selected = {(row["group"], row["sample"]) for row in rows if _is_selected(row, self._where)}
+        before = list(groups_of(rows, self._run))
+        if not selected:
+            return 0, [], before
+        done = rows[0]["step"] - (not is_held_out)
+        state = TrainerState(done, self._steps, self._epochs.get(done, 0.0))
+        used, metric = (rewards.evaluation, rewards.metric) if is_held_out else (rewards.training, None)
+        after = self._regraded(before, selected, Conditions(path.stem, 0, 0, 0, used, state, metric=metric))
+        if not is_held_out:
+            after = [with_advantages(group, self._choice.config.objective.advantage) for group in after]
+        old, new = ([item for group in groups for item in group.episodes] for groups in (before, after))
+        changes = [
+            {key: row[key] for key in ("batch", "step", "group", "problem_id", "sample")}
+            | {"before": _figures(a), "after": _figures(b)}
+            for row, a, b in zip(rows, old, new, strict=True)
+            if not _same(_figures(a), _figures(b))
+        ]
+        return len(selected), changes, after
+
+
+def _conditions(pairs: Sequence[str], row: Mapping[str, Any]) -> dict[str, str]:
+    for column, equals, _ in (pair.partition("=") for pair in pairs):
+        if not equals:
+            raise UsageError(f"--where {column}: write COLUMN=VALUE, such as --where reason=judge.")
+        if column not in (known := _cells(row)):
+            raise UsageError(f'--where: there is no column "{column}". {suggest(column, known)}')
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+def regrade(
+    run: Run, overrides: Sequence[str], where: Sequence[str], allow_outside: bool, folder: Path
+) -> dict[str, Any]:
+    """`folder` takes the ledger."""
+    if run.record["kind"] != "train" or not run.rollout_files:
+        raise UsageError(f"{run.folder} has no graded episodes to replay.")
+    first = read_episodes(run.rollout_files[0])[0]
+    conditions = _conditions(where, first)
+    choice = Choice.of(run, overrides, first["problem"], allow_outside)
+    training: dict[str, Any] = {"episodes": 0, "changed": []}
+    held_out: dict[str, Any] = {"episodes": 0, "changed": [], "scores": []}
+    with closing(Dispatcher(choice.config, folder)) as dispatcher:
+        regrading = Regrading(run, choice, dispatcher, conditions)
+        files = [(path, None) for path in run.rollout_files]
+        for path, summary in [
+            *files,
+            *((run.folder / f"evals/step-{item['step']}.parquet", item) for item in run.evals),
+        ]:
+            count, changes, groups = regrading.file(path, bool(summary))
+            totals = held_out if summary else training
+            totals["episodes"] += count
+            totals["changed"] += changes
+            if summary:
+                now = summarise(groups, choice.rewards.metric or summary["metric"], summary["step"])
+                held_out["scores"].append(
+                    {"step": summary["step"], "before": summary["accuracy"], "after": now["accuracy"]}
+                )
+        spent = sum(dispatcher.outside.ledger.spent.values())
+    own = dict.fromkeys(regrading.returned, "the episode function returned it")
+    asked = {"overrides": list(overrides), "where": conditions, "code": choice.code, "spent_usd": spent}
+    return {
+        "format_version": FORMAT_VERSION,
+        **training,
+        "held_out": held_out,
+        "not_replayable": choice.kept | own,
+        **asked,
+    }

@@ -1,0 +1,60 @@
+"""A run's saved episodes and code, as objects again."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from groupwise.episodes import Episode, Group, Problem, Turn
+from groupwise.errors import UsageError
+from groupwise.runs.run import Run
+
+log = logging.getLogger(__name__)
+
+
+def inside(run: Run, relative: str) -> Path:
+    """A path that a record names. The run may be someone else's, so it must not lead out."""
+    path = (run.folder / relative).resolve()
+    if not path.is_relative_to(run.folder.resolve()):
+        raise UsageError(f"{run.folder} names {relative}, which lies outside it.")
+    return path
+
+
+def kept_function(run: Run, key: str) -> str | None:
+    """A reference to the run's own copy of a function, if that can be loaded by itself."""
+    kept = run.record.get("inputs", {}).get(key, {})
+    return f"{inside(run, kept['file'])}:{kept['name']}" if kept.get("name") else None
+
+
+def _episode(row: Mapping[str, Any], run: Run) -> Episode:
+    turns = (
+        Turn(**turn | {key: tuple(turn[key]) for key in ("prompt_ids", "completion_ids", "logprobs")})
+        for turn in row["turns"]
+    )
+    stored = (
+        "outcome",
+        "reason",
+        "details",
+        "rewards",
+        "reward",
+        "advantage",
+        "extra",
+        "in_reasoning",
+        "played",
+    )
+    return Episode(
+        Problem(row["problem_id"], row["prompt"], row["problem"]),
+        row["sample"],
+        tuple(turns),
+        tuple(row["messages"]),
+        returned=tuple(row["returned"]),
+        folder=inside(run, row["folder"]) if row["folder"] else None,
+        **{name: row[name] for name in stored},
+    )
+
+
+def groups_of(rows: Sequence[Mapping[str, Any]], run: Run) -> Iterator[Group]:
+    for number, members in groupby(rows, key=lambda row: row["group"]):
+        own = list(members)
+        yield Group(number, tuple(_episode(row, run) for row in own), replaced=own[0]["replaced"])
