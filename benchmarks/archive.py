@@ -11,11 +11,11 @@ from pathlib import Path
 
 def write_run(folder):
     """A real run, with one large file, many small ones and a large table of transcripts added."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
     from scaling import save_small_model
 
     import groupwise
+    from groupwise.episodes import Episode, Group, Problem
+    from groupwise.runs.episode_table import write_episodes
 
     save_small_model(folder / "model")
     config = {
@@ -28,10 +28,9 @@ def write_run(folder):
     (files / "large.bin").write_bytes(os.urandom(1_300_000_000))
     for number in range(20_000):
         (files / f"{number}.log").write_text(os.urandom(15_000).hex())
-    transcripts = [[{"content": os.urandom(250_000).hex()}] for _ in range(400)]
-    pq.write_table(
-        pa.table({"messages": transcripts}), folder / "run/rollouts/batch-000001.parquet", compression="zstd"
-    )
+    transcripts = (({"role": "user", "content": os.urandom(250_000).hex()},) for _ in range(400))
+    group = Group(0, tuple(Episode(Problem("p", "q", {}), 0, (), said, "completed") for said in transcripts))
+    write_episodes(folder / "run/rollouts/batch-000001.parquet", 1, {2: [group]}, [])
 
 
 def main():

@@ -25,7 +25,7 @@ def _text_blocks(path: Path) -> Iterator[bytes]:
             for item in file.schema_arrow
             if "string" in str(item.type) or "binary" in str(item.type)
         ]
-        for batch in file.iter_batches(16, columns=columns, use_threads=False) if columns else ():
+        for batch in file.iter_batches(4, columns=columns, use_threads=False) if columns else ():
             yield repr(batch.to_pylist()).encode(errors="replace")
 
 

@@ -105,7 +105,9 @@ def write_episodes(
                 for episode in group.episodes
             ]
     with atomically(path) as draft:
-        pq.write_table(pa.Table.from_pylist(rows, _schema(reward_names)), draft, compression="zstd")
+        # A page is read whole, and would otherwise hold a thousand messages, however long they are.
+        table = pa.Table.from_pylist(rows, _schema(reward_names))
+        pq.write_table(table, draft, compression="zstd", write_batch_size=16)
 
 
 def read_episodes(path: Path, columns: Sequence[str] | None = None) -> list[dict[str, Any]]:
