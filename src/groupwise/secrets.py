@@ -19,6 +19,7 @@ KEY_SHAPES = {
         "an AWS key": rb"AKIA(?<![A-Za-z0-9+/]AKIA)[A-Z0-9]{16}(?![A-Za-z0-9])",
         "a Google key": rb"AIzaSy[\w-]{33}",
         "a GitHub token": rb"gh[pousr]_[A-Za-z0-9]{36}",
+        "a key in a setting": rb"""_(?:KEY|TOKEN|SECRET) ?= ?["']?(?=[\w/+-]{0,40}\d)[\w/+-]{24,}""",
         "a private key": rb"PRIVATE KEY-----[\s\\nr]{1,4}[A-Za-z0-9+/]{40}[A-Za-z0-9+/=\s\\]*",
     }.items()
 }

@@ -109,6 +109,8 @@ def _with_neighbours(path: Path, folder: Path, files: set[Path]) -> set[Path]:
     if path in files or not path.is_file():
         return files
     files.add(path)
+    for package in (parent for parent in path.parents if parent.is_relative_to(folder) and parent != folder):
+        _with_neighbours(package / "__init__.py", folder, files)
     for node in ast.walk(ast.parse(path.read_bytes())) if path.suffix == ".py" else ():
         if isinstance(node, ast.Import | ast.ImportFrom):
             home = path.parent if getattr(node, "level", 0) else folder
@@ -141,13 +143,20 @@ def code_files(function: Callable[..., Any]) -> tuple[dict[str, bytes], str | No
         return {
             "functions.py": b"\n\n".join(_script_parts(target, vars(module) if module else {}, set()))
         }, None
-    path, depth = Path(home), target.__module__.count(".")
+    path, is_package = Path(home), home.endswith("__init__.py")
+    depth = target.__module__.count(".") + is_package
     folder = path.parents[min(depth, len(path.parents) - 1)]
     is_installed = "site-packages" in path.parts or target.__module__.startswith("groupwise.")
     neighbours = [] if is_installed else sorted(_with_neighbours(path, folder, set()))
     files = {item.relative_to(folder).as_posix(): item.read_bytes() for item in (path, *neighbours)}
-    names = (name for name, value in vars(module).items() if value is function)
-    return files, None if is_installed or depth or path.name == "__init__.py" else next(names, None)
+    name = (
+        None
+        if is_installed
+        else next((name for name, value in vars(module).items() if value is function), None)
+    )
+    # A module of a package cannot be run as a file.
+    entry = {"_entry.py": f"from {target.__module__} import {name}\n".encode()} if name and depth else {}
+    return entry | files, name
 
 
 def code_hash(function: Callable[..., Any]) -> str:

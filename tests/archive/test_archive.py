@@ -198,7 +198,7 @@ def test_a_key_stops_it_and_the_file_is_named(configure, command, monkeypatch, p
 
 def test_a_key_in_the_users_code_is_not_copied(command):
     Path("r.py").write_text(
-        Path("r.py").read_text() + f"KEY = '{KEY}'\n# task-force-of-many-many-words-2, risk-{'a1' * 20}\n"
+        Path("r.py").read_text() + f"SOME = '{KEY}'\n# task-force-of-many-many-words-2, risk-{'a1' * 20}\n"
     )
     assert "seems to hold an API key" in command("train", "c.toml")[2]
     (copy,) = Path("o/inputs").rglob("r.py")

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -173,3 +175,44 @@ def test_mistakes_are_named(command, arguments, words):
     command("train", "c.toml")
     status, _, err = command("replay", "o", *arguments)
     assert (status, words in err) == (2, True)
+
+
+def test_a_package_a_longer_resume_and_a_lost_file(command):
+    Path("pack_of_r").mkdir()
+    Path("pack_of_r/__init__.py").write_text("SCALE = 2\n")
+    source = (
+        "from . import SCALE\ndef f(completions, trainer_state):\n    return [SCALE * len(set(text)) + "
+        "trainer_state.max_steps for text in completions]\n"
+    )
+    Path("pack_of_r/rew.py").write_text(source)
+    for steps in (2, 4):
+        assert (
+            command("train", "c.toml", "rewards.r=pack_of_r.rew:f", f"train.steps={steps}", "--resume")[0]
+            == 0
+        )
+    shutil.rmtree("pack_of_r")
+    before, arguments = records("o"), [sys.executable, "-m", "groupwise", "replay", "o"]
+    result = subprocess.run(arguments, capture_output=True, text=True)
+    assert (result.returncode, result.stdout.count("nothing changed"), "replayable" in result.stdout) == (
+        0,
+        2,
+        False,
+    ), result.stderr
+    assert records("o") == before
+    Path("o/rollouts/batch-000002.parquet").unlink()
+    status, _, err = command("replay", "o")
+    assert (status, "such as step 3" in err) == (1, True)
+
+
+def test_a_reward_that_compares_a_group_sees_those_that_a_kept_one_censored(configure, replay):
+    Path("g.py").write_text("def size(completions):\n    return [len(completions)] * len(completions)\n")
+    run = train(
+        configure("rewards.size=g.py:size", "eval.problems=0"), {"later": lambda completions: [None, 1, 2, 3]}
+    )
+    assert (replay(run.folder)["changed"], run.rollouts[1]["reward"]) == ([], 5)
+
+
+def test_a_reasoning_gym_run_is_graded_again(configure, replay):
+    run = groupwise.train(configure("task={name='reasoning-gym:chain_sum', holdout=2, options={problems=8}}"))
+    result = replay(run.folder)
+    assert (result["changed"], result["not_replayable"]) == ([], {})

@@ -45,7 +45,7 @@ class Wishes:
 
 def _files(path: Path) -> Iterator[Path]:
     """In a fixed order. A link is never followed."""
-    if path.is_dir() and not path.is_symlink():
+    if path.is_dir() and not path.is_symlink() and any(path.iterdir()):
         for name in sorted(os.listdir(path), key=os.fsencode):  # noqa: PTH208
             yield from _files(path / name)
     else:
@@ -66,7 +66,7 @@ def _part(in_run: Sequence[str]) -> str:
 
 def _why_left_out(path: Path, relative: PurePosixPath, part: str, wishes: Wishes) -> str | None:
     if not stat.S_ISREG(path.lstat().st_mode):
-        return "a link or another special file"
+        return "an empty folder" if stat.S_ISDIR(path.lstat().st_mode) else "a link or another special file"
     if any(name.startswith(".") and name.endswith(".partial") for name in relative.parts):
         return "an unfinished draft"
     if any(
@@ -128,6 +128,6 @@ class Contents:
     def _add(self, path: Path, relative: PurePosixPath, part: str, wishes: Wishes) -> None:
         name = f"{self.name}/{relative}"
         if why := _why_left_out(path, relative, part, wishes):
-            self.left_out.append((name, path.lstat().st_size, why))
+            self.left_out.append((name, 0 if why == "an empty folder" else path.lstat().st_size, why))
         else:
             self.parts.setdefault(part, []).append((name, path))

@@ -76,6 +76,19 @@ def _write_part(path: Path, files: Sequence[tuple[str, Path]], search: KeySearch
     return members
 
 
+def _look_over(contents: Contents, wishes: Wishes) -> None:
+    if not contents.parts:
+        raise UsageError("--leave-out leaves no file to archive.")
+    if links := [name for name, _, why in contents.left_out if why.startswith("a link")]:
+        log.warning(
+            "%d links or special files are left out, such as %s. --add takes what one leads to.",
+            len(links),
+            min(links, key=len),
+        )
+    if wishes.leave_out and not any("--leave-out" in why for _, _, why in contents.left_out):
+        log.warning("--leave-out matches no file. Its paths start inside the run's folder.")
+
+
 def create(source: Path, destination: Path, wishes: Wishes) -> Inventory:
     folder, destination = source.resolve(), destination.resolve()
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
@@ -85,6 +98,7 @@ def create(source: Path, destination: Path, wishes: Wishes) -> Inventory:
     with _at_rest([folder, *Contents.of(folder, wishes).runs]), atomically(destination) as draft:
         contents = Contents.of(folder, wishes)
         search, inventory = KeySearch(contents.runs, wishes.allow_key_like), Inventory(contents.name, {})
+        _look_over(contents, wishes)
         draft.mkdir()
         for part, files in contents.parts.items():
             log.info("Packing %s: %s files.", name := f"{part}.tar.zst", f"{len(files):,}")

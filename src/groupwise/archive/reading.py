@@ -101,7 +101,9 @@ def verify(archive: Path) -> tuple[Inventory | None, list[str]]:
     except ValueError as error:
         faults.append(f"{INVENTORY} cannot be used: {error}.")
     parts = inventory.parts if inventory else {}
-    for name in dict.fromkeys([CARD, INVENTORY, *parts, *sums]):
+    for name in dict.fromkeys(
+        [CARD, INVENTORY, *parts, *sums, *sorted(path.name for path in archive.glob("*.tar.zst"))]
+    ):
         if not (archive / name).is_file():
             faults.append(f"{name} is missing.")
             continue

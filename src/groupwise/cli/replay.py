@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from groupwise.cli.output import Flag, show_json, show_table
-from groupwise.errors import RunError
+from groupwise.errors import RunError, UsageError
 from groupwise.terminal import figure, printable
 
 _SHOWN = 10
@@ -85,6 +85,10 @@ def replay(
     from groupwise.runs.run import Run
 
     saved = Run(run)
+    if checkpoint is not None and (where or allow_outside):
+        raise UsageError(
+            "--checkpoint takes a whole step as it was graded, and so no --where or --allow-outside."
+        )
     with Messages().showing():
         if checkpoint is None:
             from groupwise.replay.regrading import regrade

@@ -25,7 +25,7 @@ def _blocks(result: Result) -> Iterator[Block]:
         lines = {
             names[report["candidate"]]: [dict(enumerate(report[key]))] for report in result["candidates"]
         }
-        values = [value for (line,) in lines.values() for value in line.values()]
+        values = [value for (line,) in lines.values() for value in line.values() if value] or [0]
         charts.append(
             curves(title, lines, "window", is_log=key == "window_kld" and 0 < 30 * min(values) < max(values))
         )

@@ -71,7 +71,7 @@ def tables(result: Result) -> Iterator[tuple[str, Table]]:
             for group in repeated
         ]
         yield "Repeats", Table(["runs", "mean KL", "highest minus lowest"], rows)
-    firsts = {group["candidates"][0] for group in result["repeats"]}
+    firsts = {group["candidates"][0] for group in result["repeats"] if not group["is_reference"]}
     if pairs := [pair for pair in result["pairs"] if {pair["a"], pair["b"]} <= firsts]:
         rows = [
             [

@@ -14,6 +14,7 @@ from groupwise.replay.saved import inside, kept_function
 from groupwise.rewards import gym
 from groupwise.rewards.judge import Judge
 from groupwise.rewards.selection import Rewards, select_rewards
+from groupwise.runs.changes import serious
 from groupwise.runs.run import Run
 from groupwise.usercode import is_reference
 
@@ -32,9 +33,9 @@ def _with_kept_code(run: Run) -> tuple[dict[str, Any], dict[str, str]]:
     record, lost = run.record, {}
     tables = record["config"]
     for key, kept in record.get("inputs", {}).items():
-        if not key.startswith("rewards."):
-            continue
         name = key.removeprefix("rewards.")
+        if name == key or name.startswith(gym.PREFIX):
+            continue
         table = tables["rewards"].setdefault(name, {})
         if "rubric" in kept:
             table["rubric"] = str(inside(run, kept["rubric"]))
@@ -57,7 +58,7 @@ def _with_kept_code(run: Run) -> tuple[dict[str, Any], dict[str, str]]:
         elif not is_reference(table.get("function") or "") or original.suffix == ".py":
             table["function"] = None
             lost[name] = (
-                f"it was passed from Python, and cannot be loaded by itself. Pass {key}.function=FILE.py:NAME"
+                f"the run has no copy of it that can be loaded by itself. Pass {key}.function=FILE.py:NAME"
             )
     for name, function in record.get("built_in_rewards", {}).items():
         tables["rewards"].setdefault(name, {})["function"] = function
@@ -100,9 +101,21 @@ class Choice:
             )
             log.info('For "%s", this runs %s: %s', name, whose, reference)
         episode = _recorded if "task.episode" in record["hashes"] else None
-        rewards = select_rewards(
-            config, dict.fromkeys(kept, _recorded), record.get("grader"), columns, episode
-        )
+        try:
+            rewards = select_rewards(
+                config, dict.fromkeys(kept, _recorded), record.get("grader"), columns, episode
+            )
+        except UsageError as error:
+            if str(run.folder.resolve()) not in str(error):
+                raise
+            raise UsageError(
+                f"{error}\nThe run's copy lacks something that it needs. Set that key to the original."
+            ) from None
+        if accepted := [item["step"] for item in record.get("resumes", ()) if serious(item["changes"])]:
+            log.warning(
+                "The run went on with changes after step %d. All of it is graded as it was at the end.",
+                accepted[-1],
+            )
         for reward in rewards.evaluation:
             if isinstance(reward.function, Judge) and not allow_outside:
                 kept[reward.name] = "it asks an outside model, which may cost money. Pass --allow-outside"

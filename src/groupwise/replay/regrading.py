@@ -1,6 +1,7 @@
 """Grading saved episodes again, and listing what changes."""
 
 import json
+import logging
 import math
 import shutil
 import tempfile
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.episodes import Episode, Group
-from groupwise.errors import UsageError, suggest
+from groupwise.errors import RunError, UsageError, suggest
 from groupwise.objective.advantages import with_advantages
 from groupwise.replay.choice import Choice
 from groupwise.replay.saved import groups_of
@@ -23,6 +24,8 @@ from groupwise.runs.episode_table import read_episodes
 from groupwise.runs.files import FORMAT_VERSION
 from groupwise.runs.run import Run
 from groupwise.training.evaluation import summarise
+
+log = logging.getLogger(__name__)
 
 _SELECTABLE = (
     "batch",
@@ -83,6 +86,8 @@ class Regrading:
             run.record["max_steps"],
             {row["step"]: row["epoch"] for row in run.metrics},
         )
+        self._resumes = run.record.get("resumes", [])
+        self.steps_found: set[int] = set()
         self.returned: dict[str, None] = {}
 
     def _reopened(
@@ -95,12 +100,11 @@ class Regrading:
             if reward.name in self._choice.kept or (isinstance(reward.function, Judge) and not is_selected)
         ]
         scores = {name: episode.rewards.get(name) for name in staying}
-        lacks = any(
-            score is None and (not group.scored or group.scored[0].rewards.get(name) is not None)
-            for name, score in scores.items()
-        )
-        if episode.played in (None, "censored") or (episode.censored and lacks):
+        if episode.played in (None, "censored"):
             return None
+        for name in (name for name, score in scores.items() if score is None and episode.censored):
+            if not group.scored or group.scored[0].rewards.get(name) is not None:
+                scores[name] = math.nan  # it drops out at that reward's turn, as it did
         returned = () if episode.was_cut_short else episode.returned
         self.returned |= dict.fromkeys(returned)
         folder = scratch / f"{group.id}-{episode.sample}" if self._choice.rewards.episode else None
@@ -119,6 +123,9 @@ class Regrading:
             extra={key: value for key, value in episode.extra.items() if key == "asked"},
             folder=folder,
         )
+
+    def _lacks_a_kept_score(self, episode: Episode) -> bool:
+        return any(math.isnan(episode.rewards.get(name) or 0) for name in self._choice.kept)
 
     def _regraded(
         self, groups: Sequence[Group], selected: set[tuple[int, int]], conditions: Conditions
@@ -143,7 +150,7 @@ class Regrading:
             key: item
             for group in graded
             for item in group.episodes
-            if (key := (group.id, item.sample)) in selected
+            if (key := (group.id, item.sample)) in selected and not self._lacks_a_kept_score(item)
         }
         return [
             replace(group, episodes=tuple(new.get((group.id, item.sample), item) for item in group.episodes))
@@ -154,11 +161,15 @@ class Regrading:
         """How many of its episodes were selected, the changes, and the groups as they are now."""
         rows, rewards = read_episodes(path), self._choice.rewards
         selected = {(row["group"], row["sample"]) for row in rows if _is_selected(row, self._where)}
+        self.steps_found.update(() if is_held_out else (row["step"] for row in rows))
         before = list(groups_of(rows, self._run))
         if not selected:
             return 0, [], before
         done = rows[0]["step"] - (not is_held_out)
-        state = TrainerState(done, self._steps, self._epochs.get(done, 0.0))
+        # A resume may have made the run longer since.
+        later = (item for item in self._resumes if item["step"] >= rows[0]["step"] and item["step"])
+        steps = next((item["max_steps_before"] for item in later), self._steps)
+        state = TrainerState(done, steps, self._epochs.get(done, 0.0))
         used, metric = (rewards.evaluation, rewards.metric) if is_held_out else (rewards.training, None)
         after = self._regraded(before, selected, Conditions(path.stem, 0, 0, 0, used, state, metric=metric))
         if not is_held_out:
@@ -188,6 +199,7 @@ def regrade(
     """`folder` takes the ledger."""
     if run.record["kind"] != "train" or not run.rollout_files:
         raise UsageError(f"{run.folder} has no graded episodes to replay.")
+    steps_logged = len(run.metrics)  # before the files are listed, in case it is still running
     first = read_episodes(run.rollout_files[0])[0]
     conditions = _conditions(where, first)
     choice = Choice.of(run, overrides, first["problem"], allow_outside)
@@ -210,6 +222,14 @@ def regrade(
                     {"step": summary["step"], "before": summary["accuracy"], "after": now["accuracy"]}
                 )
         spent = sum(dispatcher.outside.ledger.spent.values())
+    if missing := [
+        row["step"] for row in run.metrics[:steps_logged] if row["step"] not in regrading.steps_found
+    ]:
+        raise RunError(
+            f"{run.folder} lacks the rollouts of {len(missing):,} steps, such as step {missing[0]}."
+        )
+    if not training["episodes"] + held_out["episodes"]:
+        log.warning("No episode has %s.", " and ".join(where))
     own = dict.fromkeys(regrading.returned, "the episode function returned it")
     asked = {"overrides": list(overrides), "where": conditions, "code": choice.code, "spent_usd": spent}
     return {

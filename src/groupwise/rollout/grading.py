@@ -32,6 +32,7 @@ class Grading:
         played = [replace(episode, played=episode.outcome) for episode in group.episodes]
         episodes = _with_own_scores(played, {reward.name: reward.weight for reward in rewards})
         for reward in rewards:
+            episodes = [_checked(episode, reward.name) for episode in episodes]
             living = [index for index, episode in enumerate(episodes) if self._needs(episode, reward)]
             graded = self._apply(reward, [episodes[index] for index in living]) if living else []
             for index, episode in zip(living, graded, strict=True):
@@ -105,6 +106,12 @@ def _with_own_scores(group: Sequence[Episode], weights: Mapping[str, float]) -> 
             elif name in episode.returned and not episode.censored:
                 episodes[index] = _scored(episode, name, episode.rewards[name], bool(scores))
     return episodes
+
+
+def _checked(episode: Episode, name: str) -> Episode:
+    """A replay fills scores in beforehand, with NaN for one that is missing."""
+    score = episode.rewards.get(name)
+    return episode if score is None or episode.censored else _scored(episode, name, score, True)
 
 
 def _scored(episode: Episode, name: str, score: Score, applies: bool) -> Episode:

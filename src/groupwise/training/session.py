@@ -74,7 +74,8 @@ class Session:
                 f"{folder} has no checkpoint to go on from. Start a new run with it as model.name."
             )
         record["threads"] = before["threads"]  # the last bits of a gradient depend on it
-        record["resumes"] = [*before.get("resumes", []), {"at": now(), "step": step, "changes": changes}]
+        resume = {"at": now(), "step": step, "max_steps_before": before["max_steps"], "changes": changes}
+        record["resumes"] = [*before.get("resumes", []), resume]
         return checkpoint
 
     def _is_done(self, record: dict[str, Any]) -> bool:

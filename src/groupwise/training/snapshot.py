@@ -41,7 +41,8 @@ def _code(inputs: Inputs, folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         else:
             files, name = code_files(function)
             main = (_keep(folder, "code", files) / next(iter(files))).as_posix()
-            yield key, {"file": main, "name": name}
+            is_whole = all(without_keys(content) == content for content in files.values())
+            yield key, {"file": main, "name": name if is_whole else None}
 
 
 def _data(source: str | None, problems: Sequence[Problem], digest: str, folder: Path) -> str:
