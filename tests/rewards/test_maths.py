@@ -309,3 +309,9 @@ def test_public_samples(shared):
     assert (
         sum(judge(answer, row["solution"]).correct for answer, row in others if answer != row["answer"]) <= 2
     )
+
+
+def test_a_reply_that_is_cut_off_anywhere_gets_a_verdict():
+    reply = "<think>So.</think>\nAnswer\n**Final answer:** $\\boxed{\\frac{1}{2}}$\n#### 0.5"
+    scores = math_reward([reply[:end] for end in range(len(reply) + 1)], answer=["1/2"] * (len(reply) + 1))
+    assert (set(scores), scores[-1]) == ({0, 1}, 1)

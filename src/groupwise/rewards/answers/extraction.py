@@ -135,7 +135,9 @@ def _all_marks(text: str) -> list[_Mark]:
         for line in lines
         if line.kind == "line" and not (marks and re.fullmatch(r"[^\d\\]* \w+ \w+\W*", line.content or ""))
     ]
-    taken = {line.end for line in lines} | {line.end for line in spoken if text[line.start + 6] == ":"}
+    taken = {line.end for line in lines} | {
+        line.end for line in spoken if text.startswith(":", line.start + len("answer"))
+    }
     marks += [
         line for line in spoken if line.end not in taken and _STARTS_WITH_VALUE.match(line.content or "")
     ]
