@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import ctypes
+import gc
 import inspect
 import os
 import sys
@@ -16,6 +17,7 @@ from functools import partial
 from queue import SimpleQueue
 from time import monotonic
 from traceback import FrameSummary
+from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
 Result = TypeVar("Result")
@@ -24,6 +26,7 @@ _USER_THREAD = "groupwise-user-code"
 # So long a cancelled call may keep its loop from hearing of that.
 _GRACE_SECONDS = 1.0
 _EXIT_SECONDS = 2.0
+_LOOKING = threading.Lock()
 
 
 def settle(future: Future[Result], job: Callable[[], Result]) -> None:
@@ -90,9 +93,21 @@ def wait_for_user_code(seconds: float) -> None:
         thread.join(max(0, deadline - monotonic()))
 
 
+def _summary(frame: FrameType) -> FrameSummary:
+    return FrameSummary(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, lookup_line=False)
+
+
 def stack_of(thread: threading.Thread) -> list[FrameSummary]:
-    frame = sys._current_frames().get(thread.ident or 0)
-    return list(traceback.extract_stack(frame)) if frame else []
+    # In Python 3.11, a garbage collection inside this call can deadlock with a thread that starts.
+    with _LOOKING:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            frame = sys._current_frames().get(thread.ident or 0)
+        finally:
+            if was_enabled:
+                gc.enable()
+    return [_summary(outer) for outer, _ in traceback.walk_stack(frame)][::-1] if frame else []
 
 
 class UserThread:
@@ -143,9 +158,9 @@ class UserThread:
         frames = []
         waiting = self._task.get_coro() if isinstance(self._task, asyncio.Task) else None
         while (frame := getattr(waiting, "cr_frame", None)) and not getattr(waiting, "cr_running", True):
-            frames.append(FrameSummary(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+            frames.append(_summary(frame))
             waiting = getattr(waiting, "cr_await", None)
-        return frames + stack_of(self._thread)
+        return frames or stack_of(self._thread)
 
     def close(self) -> None:
         """Cancel the call, if there is one, and leave the thread to end when it can."""
