@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from groupwise import Run, UsageError
+from groupwise import Run, RunError, UsageError
 from groupwise.runs.files import atomically
 
 
@@ -28,6 +28,6 @@ def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path):
             raise OSError("disk full")
 
     (tmp_path / "file").write_text("old")
-    with pytest.raises(OSError, match="disk full"):
+    with pytest.raises(RunError, match="disk full"):
         fail()
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("file", "old")]
