@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
 
+import torch
 from peak import gigaflops
 from workloads import WORKLOADS
 
@@ -43,7 +44,7 @@ def table_row(workload, result, baseline, peak):
         f"{result['tokens']:,.0f}",
         f"{result['peak_gigabytes']:.1f} GB",
         f"{result['startup_seconds']:.1f} s",
-        f"{result['operations'] / result['seconds'] / 1e9 / peak:.0%}" if ours else "",
+        f"{result['operations'] / result['seconds'] / 1e9 / peak:.0%}" if ours and peak else "",
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -52,14 +53,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda computes in bf16")
     parser.add_argument("--steps", type=int, default=3, help="the first is not timed")
     parser.add_argument("--trl-batch", type=int, default=16, help="TRL's per_device_train_batch_size")
     parser.add_argument("--no-continuous", action="store_true", help="do not try TRL's continuous batching")
     options = parser.parse_args()
     passed = f"--model={options.model}", f"--steps={options.steps}", f"--trl-batch={options.trl_batch}"
-    rates = gigaflops()
-    print(f"{options.model}, {os.cpu_count()} cores, TRL {version('trl')}, torch {version('torch')}")
-    print("GFLOP/s:", ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items()))
+    passed += (f"--device={options.device}",)
+    rates = gigaflops() if options.device == "cpu" else {}
+    machine = f"{os.cpu_count()} cores" if options.device == "cpu" else torch.cuda.get_device_name()
+    print(f"{options.model}, {machine}, TRL {version('trl')}, torch {version('torch')}")
+    print(", ".join(f"{name} {rate:.0f} GFLOP/s" for name, rate in rates.items()))
     print("\n| Workload | Trainer | Step | Speed-up | Tokens | Peak memory | Start-up | Of the peak |")
     print("|---" * 8 + "|")
     for workload in options.workloads:
@@ -68,7 +72,7 @@ def main():
         theirs = [result for variant in variants if (result := measure(variant, workload, *passed))]
         fastest = min(theirs, key=lambda result: result["seconds"], default=None)
         for result in filter(None, [ours, *theirs]):
-            print(table_row(workload, result, fastest, max(rates.values())), flush=True)
+            print(table_row(workload, result, fastest, max(rates.values(), default=0)), flush=True)
 
 
 if __name__ == "__main__":

@@ -32,10 +32,10 @@ def count_operations():
     return counts
 
 
-def run_groupwise(model, workload, steps, out, **_):
+def run_groupwise(model, workload, steps, out, device, **_):
     import groupwise
 
-    counts, rows = count_operations(), []
+    counts, rows = count_operations() if device == "cpu" else Counter(), []
 
     def note(row):
         names = "time/sampling", "time/training", "same_weight_logprob_abs_diff"
@@ -45,7 +45,7 @@ def run_groupwise(model, workload, steps, out, **_):
 
     config = {
         "out": out,
-        "model": {"name": model, "device": "cpu", "dtype": "float32"},
+        "model": {"name": model, "device": device},
         "task": {"order": "file", "holdout": 0},
         "rollout": {name: getattr(workload, name) for name in ("prompts", "group_size", "max_tokens")},
         "train": {"steps": steps, "learning_rate": LEARNING_RATE, "save_every": 0},
@@ -54,7 +54,8 @@ def run_groupwise(model, workload, steps, out, **_):
     return rows
 
 
-def run_trl(model, workload, steps, out, continuous, rows_at_once):
+def run_trl(model, workload, steps, out, device, continuous, rows_at_once):
+    import torch
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -66,6 +67,8 @@ def run_trl(model, workload, steps, out, continuous, rows_at_once):
             self.started = time.time()
 
         def on_step_end(self, *_, **__):
+            if device == "cuda":
+                torch.cuda.synchronize()
             rows.append({"seconds": time.time() - self.started, "ended": time.time()})
 
         def on_log(self, *_, logs, **__):
@@ -74,8 +77,8 @@ def run_trl(model, workload, steps, out, continuous, rows_at_once):
 
     settings = GRPOConfig(
         output_dir=out,
-        use_cpu=True,
-        bf16=False,
+        use_cpu=device == "cpu",
+        bf16=device == "cuda",
         model_init_kwargs={"dtype": "float32"},
         gradient_checkpointing=False,
         per_device_train_batch_size=rows_at_once,
@@ -101,7 +104,9 @@ def run_trl(model, workload, steps, out, continuous, rows_at_once):
     return rows
 
 
-def peak_gigabytes():
+def peak_gigabytes(device="cpu"):
+    if device == "cuda":
+        return sys.modules["torch"].cuda.max_memory_reserved() / 1e9
     return (
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     )
@@ -112,6 +117,7 @@ def main():
     parser.add_argument("trainer", choices=["groupwise", "trl", "trl-continuous"])
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda computes in bf16")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--trl-batch", type=int, default=16)
     parser.add_argument("--prompts", type=int)
@@ -122,12 +128,17 @@ def main():
     run = run_groupwise if options.trainer == "groupwise" else run_trl
     with tempfile.TemporaryDirectory() as out:
         settings = {
+            "device": options.device,
             "continuous": options.trainer == "trl-continuous",
             "rows_at_once": options.trl_batch,
         }
         rows = run(options.model, workload, options.steps, out, **settings)
     startup = rows[0]["ended"] - rows[0]["seconds"] - psutil.Process().create_time()
-    print(json.dumps({"steps": rows, "startup_seconds": startup, "peak_gigabytes": peak_gigabytes()}))
+    print(
+        json.dumps(
+            {"steps": rows, "startup_seconds": startup, "peak_gigabytes": peak_gigabytes(options.device)}
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import torch
 from groupwise import cli
 from groupwise.config.loading import load_config
 from tests import tiny, toy
+from tests.engines import engine_serving
 from tests.server import serving
 
 
@@ -86,6 +87,15 @@ def serve():
     """Starts scripted servers for one test."""
     with ExitStack() as stack:
         yield lambda script: stack.enter_context(serving(script))
+
+
+@pytest.fixture
+def served(model_folder, tmp_path):
+    """Starts `groupwise serve` on threads of this process, for one test."""
+    with ExitStack() as stack:
+        yield lambda model=model_folder, **options: stack.enter_context(
+            engine_serving(model, **{"root": tmp_path} | options)
+        )
 
 
 @pytest.fixture(autouse=True)

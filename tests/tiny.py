@@ -7,8 +7,11 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, processors
 
 from groupwise.episodes import Episode, Problem, Turn
-from groupwise.model.device import Device
+from groupwise.model.device import CPU
 from groupwise.model.startup import start_backend
+from groupwise.objective.objective import Objective
+from groupwise.training.learner import Learner
+from groupwise.training.workers import Worker
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<end>"]
 PIECES = [*SPECIAL, *string.ascii_lowercase, *string.digits, *" \n+?:.<>/", "ab"]
@@ -17,7 +20,6 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}a:{% if enable_thinking %}<think>{% endif %}{% endif %}"
 )
-CPU = Device(torch.device("cpu"), torch.float32)
 
 _SHARED = {
     "vocab_size": len(PIECES),
@@ -102,6 +104,11 @@ def model(family="llama", seed=0, **changes):
 
 def backend(family="llama", **changes):
     return start_backend(model(family, **changes), CPU, range(4, 28)).backend
+
+
+def learner(config, backend):
+    objective = Objective.of(config)
+    return Learner(config, objective, Worker(config, objective, backend))
 
 
 def save(folder, family="llama", dtype=torch.float32, **changes):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 class Terminated(KeyboardInterrupt):
@@ -34,7 +34,7 @@ class Interrupts:
         """A signal that the program ignores, as under nohup, or handles itself, is left alone."""
         is_main = threading.current_thread() is threading.main_thread()
         usual = signal.SIG_DFL, signal.default_int_handler
-        ours = [number for number in _SIGNALS if is_main and signal.getsignal(number) in usual]
+        ours = [number for number in SIGNALS if is_main and signal.getsignal(number) in usual]
         before = {number: signal.signal(number, self._handle) for number in ours}
         try:
             yield

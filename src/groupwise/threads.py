@@ -71,6 +71,16 @@ def new_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
+def allow_open_files() -> None:
+    """An event loop takes three and a request one, and macOS starts a process with a limit of 256."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 < soft < (wanted := 10240 if hard < 0 else min(hard, 10240)):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
 def leave(status: int | str | None) -> NoReturn:
     """End the program, even though Python waits for any executor in which abandoned code is stuck."""
     past_threads = threading.Event()

@@ -3,6 +3,7 @@ import csv
 import inspect
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -234,3 +235,37 @@ def test_an_arm_with_results_stays_a_renamed_file_is_the_same_data_and_another_m
     )
     plan.records["words"]["twin"]["hashes"]["rewards.r"] = "other code"
     assert "scored in another way" in publish(plan)["datasets"]["words"]["paired_vs_ppo"]["twin"]["why"]
+
+
+ONE_ARM = "study.arms.twin=null", "study.arms.wide=null", "out=elsewhere"
+
+
+def test_a_study_on_ray_has_the_results_of_a_local_one(copy, tmp_path):
+    # With this file, Ray does not ask cloud metadata services where it runs; and it stays on loopback.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    local = {"HOME": str(tmp_path), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    command = [sys.executable, "-m", "groupwise", "study", "s.toml", *ONE_ARM, "study.ray=local"]
+    subprocess.run(command, env=os.environ | local, check=True, timeout=300)
+    for name in "words-ppo-s1", "words-ppo-s2":
+        assert evidence(Run(f"elsewhere/runs/{name}")) == evidence(Run(f"o/runs/{name}"))
+
+
+def test_a_worker_may_have_several_ranks_and_its_own_server(copy, command, served):
+    worker = f'{{ processes = 2, base_url = "{served().url}" }}'
+    assert command("study", "s.toml", *ONE_ARM, "study.seeds=[1]", f"study.workers=[{worker}]")[0] == 0
+    ours, alone = (Run(f"{out}/runs/words-ppo-s1") for out in ("elsewhere", "o"))
+    assert (ours.record["world_size"], ours.metrics[-1]["sampler/probe_gap"]) == (2, 0)
+    assert [row["reward"] for row in ours.metrics] == [row["reward"] for row in alone.metrics]
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "sampler.base_url=http://localhost:1",
+        'study.workers=[{ base_url = "http://localhost:1" }, { base_url = "http://localhost:1/v1" }]',
+        'study.workers=[{ base_url = "http://localhost:1" }, {}]',
+    ],
+)
+def test_workers_cannot_share_a_server(copy, command, override):
+    status, _, said = command("study", "s.toml", override)
+    assert (status, "workers" in said) == (2, True)

@@ -7,8 +7,6 @@ from trl import GRPOConfig, GRPOTrainer
 
 from groupwise.episodes import Group
 from groupwise.objective.advantages import with_advantages
-from groupwise.objective.objective import Objective
-from groupwise.training.learner import Learner
 from tests import reference, tiny
 
 # Our surrogate and aggregation, and TRL's settings for the same loss.
@@ -74,6 +72,6 @@ def test_the_gradient_is_trls(configure, tmp_path, surrogate, aggregation, setti
     groups = [with_advantages(Group(0, tuple(episodes[start : start + 4])), "centered") for start in (0, 4)]
     objective = f"objective={{surrogate = {surrogate}, aggregation = '{aggregation}'}}"
     config, backend = configure(objective, "rollout.max_tokens=32", "rollout.temperature=1.5"), tiny.backend()
-    Learner(config, backend, Objective.of(config)).accumulate([*groups[0].episodes, *groups[1].episodes], 0)
+    tiny.learner(config, backend).accumulate([*groups[0].episodes, *groups[1].episodes], 0)
     ours, theirs = reference.take_gradient(backend.model), reference.take_gradient(trainer.model)
     assert reference.relative_error(ours, theirs) < 1e-5

@@ -8,11 +8,8 @@ from groupwise import RunError
 from groupwise.episodes import Turn
 from groupwise.model.device import Device
 from groupwise.model.startup import start_backend
-from groupwise.model.weights import Snapshot
 from groupwise.objective.kl import kl_slope
-from groupwise.objective.objective import Objective
 from groupwise.objective.surrogates import SURROGATES
-from groupwise.training.learner import Learner
 from tests import reference, tiny
 from tests.reference import off_policy_episodes, relative_error, take_gradient
 
@@ -23,7 +20,7 @@ AGGREGATIONS = ["sequence", "token", "constant"]
 def learn(configure):
     def run(episodes, *overrides, backend=None):
         config, backend = configure("rollout.max_tokens=32", *overrides), backend or tiny.backend()
-        metrics = Learner(config, backend, Objective.of(config)).accumulate(episodes, 0)
+        metrics = tiny.learner(config, backend).accumulate(episodes, 0)
         return take_gradient(backend.model), metrics
 
     return run
@@ -165,7 +162,7 @@ def weights_of(model):
 def test_steps_are_stock_adamws_with_clipping_and_a_tied_step_still_moves(configure):
     config, backend, stock = configure("train.max_grad_norm=0.5"), tiny.backend(), tiny.model()
     learner, adamw = (
-        Learner(config, backend, Objective.of(config)),
+        tiny.learner(config, backend),
         torch.optim.AdamW(stock.parameters(), 1e-3, (0.9, 0.95), weight_decay=0),
     )
     episodes, start = off_policy_episodes(stock, spread=0), weights_of(stock)
@@ -180,7 +177,7 @@ def test_steps_are_stock_adamws_with_clipping_and_a_tied_step_still_moves(config
 
 def test_a_non_finite_gradient_changes_nothing_is_counted_and_stops_the_run_if_repeated(configure):
     config, backend = configure(), tiny.backend()
-    learner, before = Learner(config, backend, Objective.of(config)), weights_of(backend.model)
+    learner, before = tiny.learner(config, backend), weights_of(backend.model)
     poisoned = [tiny.episode(logprobs=[math.nan], advantage=1.0)]
     for count in (1, 2):
         metrics = step(learner, poisoned)
@@ -189,7 +186,7 @@ def test_a_non_finite_gradient_changes_nothing_is_counted_and_stops_the_run_if_r
         step(learner, poisoned)
     assert torch.equal(weights_of(backend.model), before)
     assert not any(
-        value.any() for state in learner.optimiser.adamw.state.values() for value in state.values()
+        value.any() for state in learner._workers.optimiser.adamw.state.values() for value in state.values()
     )
 
 
@@ -206,7 +203,7 @@ def test_kl_has_the_gradient_of_k3_against_the_starting_model_and_skips_nothing(
         "objective.kl=0.3", f"objective.aggregation={aggregation}", "train.micro_batch_tokens=40"
     )
     backend, stock = tiny.backend(), moved(tiny.model())
-    learner = Learner(config, backend, Objective.of(config), Snapshot(backend.model))
+    learner = tiny.learner(config, backend)
     moved(backend.model)
     episodes = off_policy_episodes(stock)
     metrics = learner.accumulate(episodes, 0)
@@ -231,7 +228,7 @@ def test_kl_has_the_gradient_of_k3_against_the_starting_model_and_skips_nothing(
 
 def test_one_token_far_from_the_reference_gives_a_bounded_update_and_shows_in_the_log(configure):
     config, backend = configure("objective.kl=1"), tiny.backend(attention_bias=False)
-    learner = Learner(config, backend, Objective.of(config), Snapshot(backend.model))
+    learner = tiny.learner(config, backend)
     backend.model.lm_head.weight.data *= 30
     metrics = step(learner, [tiny.episode(reply=range(4, 30), advantage=0.0)])
     assert metrics["kl/max_log_ratio"] > 20

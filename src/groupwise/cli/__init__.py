@@ -19,6 +19,7 @@ from groupwise.cli.grade import grade
 from groupwise.cli.import_trl import import_trl
 from groupwise.cli.merge import merge
 from groupwise.cli.replay import replay
+from groupwise.cli.serve import serve
 from groupwise.cli.study import study
 from groupwise.cli.train import sft, train
 from groupwise.errors import RunError, UsageError
@@ -49,7 +50,7 @@ def run(arguments: Sequence[str]) -> int:
         version=lambda: groupwise.__version__,
         help_format="plaintext",
     )
-    for function in (train, sft, check, study, diagnose, report, replay, grade, import_trl, merge):
+    for function in (train, sft, check, study, diagnose, report, replay, grade, import_trl, merge, serve):
         app.command(function)
     app.command(evaluate, name="eval")
     for name, (text, functions) in _FAMILIES.items():

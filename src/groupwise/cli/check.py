@@ -2,12 +2,35 @@ from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from textwrap import indent
-from typing import Any
+from typing import Annotated, Any
 
-from groupwise.cli.output import Flag, show_json
+from cyclopts import Parameter, validators
+
+from groupwise.cli.output import Flag, show_json, show_table
+from groupwise.cli.train import follow
+from groupwise.launcher import is_follower
 from groupwise.terminal import excerpt, figure, printable
 
 _PROMPT_CHARACTERS = 3000
+_POSITIVE = Parameter(validator=validators.Number(gt=0, lt=1e9))
+
+
+def _memory_line(memory: Mapping[str, Any]) -> str:
+    each = f" on each of {memory['processes']} ranks" * (memory["processes"] > 1)
+    needed, free = memory["bytes"] / 1e9, memory["free_bytes"] / 1e9
+    return f"Estimated memory: {needed:.1f} GB{each}, with {free:.1f} GB free"
+
+
+def _show_memory(memory: Mapping[str, Any], as_json: bool) -> int:
+    if as_json:
+        show_json({"memory": memory})
+    else:
+        print(_memory_line(memory))
+        parts = memory["parts"].items()
+        show_table(
+            ["part", "GB"], [[name.replace("_", " "), f"{size / 1e9:.1f}"] for name, size in parts if size]
+        )
+    return 0
 
 
 def _lines(report: Mapping[str, Any]) -> Iterator[str]:
@@ -33,7 +56,7 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
     whole = timedelta(seconds=round(report["run_seconds"]))
     step, steps = report["step_seconds"], report["steps"]
     yield f"Estimated time: {step:.1f} s a step, {whole} for {steps} steps and the evaluations, if none ties"
-    yield f"Estimated memory: {memory['bytes'] / 1e9:.1f} GB, with {memory['free_bytes'] / 1e9:.1f} GB free\n"
+    yield _memory_line(memory) + "\n"
     if report["spent_usd"]:
         yield f"Estimated cost: ${report['run_usd']:,.2f}. This check spent ${report['spent_usd']:,.4f}\n"
     yield "Canaries:"
@@ -43,7 +66,15 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
     yield from [f"Warning: {warning}" for warning in report["warnings"]] or ["No problem was found."]
 
 
-def check(config: Path, /, *overrides: str, run: Path | None = None, json: Flag = False) -> int:
+def check(
+    config: Path,
+    /,
+    *overrides: str,
+    run: Path | None = None,
+    gpu_gb: Annotated[float, _POSITIVE] | None = None,
+    processes: Annotated[int, _POSITIVE] | None = None,
+    json: Flag = False,
+) -> int:
     """Find problems before a long run, by trying its config on a small sample.
 
     Example: groupwise check examples/gsm8k.toml task.data=train.jsonl
@@ -52,8 +83,12 @@ def check(config: Path, /, *overrides: str, run: Path | None = None, json: Flag 
         config: A TOML or YAML file.
         overrides: KEY=VALUE pairs that replace the file's values.
         run: A run folder, whose checks/ keeps the result.
+        gpu_gb: Only estimate the memory, for GPUs of this size.
+        processes: Only estimate the memory, for so many ranks under torchrun.
         json: Print one JSON value.
     """
+    if is_follower():
+        return follow()
     from groupwise.config.loading import load_config
     from groupwise.messages import Messages
     from groupwise.runs.files import next_numbered, write_json
@@ -67,8 +102,13 @@ def check(config: Path, /, *overrides: str, run: Path | None = None, json: Flag 
 
         from groupwise.training import check as checking
         from groupwise.training.inputs import Inputs
+        from groupwise.training.team import leading
 
-        found = checking.check(Inputs.check(request), files)
+        inputs = Inputs.check(request)
+        with leading(inputs, files) as ranks:
+            if gpu_gb or processes:
+                return _show_memory(checking.check_memory(inputs, gpu_gb, processes or 1), json)
+            found = checking.check(inputs, files, ranks)
     report = found | {"warnings": messages.warnings}
     if folder:
         write_json(next_numbered(folder / "checks", "check"), report)

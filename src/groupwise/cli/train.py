@@ -2,7 +2,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from groupwise.cli.output import Flag
+from groupwise.launcher import is_follower
 from groupwise.runs.run import Run
+
+
+def follow() -> int:
+    """As a further rank under torchrun. What goes wrong on rank 0 is reported there, and only there."""
+    from groupwise.training import shard
+
+    shard.follow()
+    return 0
 
 
 def _ended(run: Run) -> int:
@@ -22,6 +31,8 @@ def train(config: Path, /, *overrides: str, resume: Flag = False, accept_changes
         resume: Go on from the last checkpoint in the run's folder, or start the run if there is none.
         accept_changes: Resume although the config, data, code or model has changed, and record that.
     """
+    if is_follower():
+        return follow()
     from groupwise.config.loading import load_config
     from groupwise.training import api
 
@@ -39,6 +50,8 @@ def sft(config: Path, /, *overrides: str, resume: Flag = False, accept_changes: 
         resume: Go on from the last checkpoint in the run's folder, or start the run if there is none.
         accept_changes: Resume although the config, data, code or model has changed, and record that.
     """
+    if is_follower():
+        return follow()
     from groupwise.config.loading import load_config
     from groupwise.training import api
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -22,7 +23,35 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _plain_address(address: str) -> str:
+    parts = urlsplit(address)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError('should look like "http://localhost:8080/v1"')
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("is saved with the run, so it may hold no password and no query. Use api_key_env")
+    return address
+
+
+def server_root(address: str) -> str:
+    return address.rstrip("/").removesuffix("/v1")
+
+
+def _distinct_servers(addresses: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(map(server_root, addresses))) < len(addresses):
+        raise ValueError("names a server twice")
+    return addresses
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*|[A-Za-z_]\w{0,23}", name):
+        raise ValueError("should be the name of an environment variable, and never the key itself")
+    return name
+
+
 Text = Annotated[str, Field(min_length=1)]
+Address = Annotated[str, AfterValidator(_plain_address)]
+Addresses = Annotated[tuple[Address, ...], BeforeValidator(_listed), AfterValidator(_distinct_servers)]
+Variable = Annotated[str, AfterValidator(_variable)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -146,6 +175,17 @@ class RolloutConfig(Table):
         return temperature
 
 
+class SamplerConfig(Table):
+    base_url: Addresses = ()
+    kind: Literal["vllm", "sglang"] = "vllm"
+    api_key_env: Variable | None = None
+    weights_folder: Text | None = None
+    concurrency: PositiveInt = 256
+    timeout_seconds: PositiveFloat = 1800.0
+    restart_seconds: PositiveFloat = 600.0
+    max_start_gap: PositiveFloat = 0.25
+
+
 class Prices(Table):
     """In US dollars for a million tokens."""
 
@@ -155,9 +195,9 @@ class Prices(Table):
 
 
 class OutsideConfig(Table):
-    base_url: Text | None = None
+    base_url: Address | None = None
     model: Text | None = None
-    api_key_env: Text | None = None
+    api_key_env: Variable | None = None
     max_tokens: PositiveInt | None = None
     options: dict[str, Any] = Field(default_factory=dict)
     prices: Prices | None = None
@@ -165,25 +205,6 @@ class OutsideConfig(Table):
     timeout_seconds: PositiveFloat = 600.0
     retries: NonNegativeInt = 4
     concurrency: PositiveInt = 32
-
-    @field_validator("base_url")
-    @classmethod
-    def _plain_address(cls, address: str | None) -> str | None:
-        parts = urlsplit(address or "http://host")
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError('should look like "http://localhost:8080/v1"')
-        if "@" in parts.netloc or parts.query or parts.fragment:
-            raise ValueError(
-                "is saved with the run, so it may hold no password and no query. Use api_key_env"
-            )
-        return address
-
-    @field_validator("api_key_env")
-    @classmethod
-    def _variable(cls, name: str | None) -> str | None:
-        if name and not re.fullmatch(r"[A-Z_][A-Z0-9_]*|[A-Za-z_]\w{0,23}", name):
-            raise ValueError("should be the name of an environment variable, and never the key itself")
-        return name
 
     @field_validator("prices", mode="before")
     @classmethod
@@ -221,6 +242,7 @@ class TrainConfig(Table):
     keep_checkpoints: PositiveInt | None = None
     keep_weights_every: PositiveInt | None = None
     stop_on_critical: bool = False
+    rank_timeout_seconds: PositiveFloat = 600.0
     trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(_listed)] = ()
 
     @model_validator(mode="after")
@@ -263,6 +285,7 @@ class Config(Table):
     task: TaskConfig = TaskConfig()
     rewards: dict[str, RewardConfig] = Field(default_factory=dict)
     rollout: RolloutConfig = RolloutConfig()
+    sampler: SamplerConfig = SamplerConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, field_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
 from groupwise.config.explain import validated
 from groupwise.config.loading import (
@@ -18,7 +18,7 @@ from groupwise.config.loading import (
     plain_tables,
     read_tables,
 )
-from groupwise.config.schema import Config, Table, expand_shorthands
+from groupwise.config.schema import Addresses, Config, Table, Text, expand_shorthands, server_root
 from groupwise.errors import UsageError
 
 Tables = dict[str, Any]
@@ -30,6 +30,8 @@ _ALTERNATIVES = ({"steps", "epochs"}, {"warmup_steps", "warmup_ratio"})
 
 class Worker(Table):
     devices: tuple[NonNegativeInt, ...] = ()
+    processes: PositiveInt | None = None
+    base_url: Addresses = ()
 
 
 def _counted(value: Any) -> Any:
@@ -41,6 +43,20 @@ class StudyConfig(Table):
     arms: Annotated[dict[str, Tables], Field(min_length=1)]
     datasets: dict[str, Tables] = Field(default_factory=dict)
     workers: Annotated[tuple[Worker, ...], BeforeValidator(_counted), Field(min_length=1)] = (Worker(),)
+    ray: Annotated[
+        Text | None,
+        BeforeValidator(lambda ray: {True: "auto", False: None}[ray] if isinstance(ray, bool) else ray),
+    ] = None
+
+    @field_validator("workers")
+    @classmethod
+    def _own_servers(cls, workers: tuple[Worker, ...]) -> tuple[Worker, ...]:
+        servers = [server_root(url) for worker in workers for url in worker.base_url]
+        if len(set(servers)) < len(servers):
+            raise ValueError("two workers share a server, where each would replace the other's weights")
+        if servers and not all(worker.base_url for worker in workers):
+            raise ValueError("give all workers a base_url or none, so that all runs are sampled alike")
+        return workers
 
     @field_validator("seeds")
     @classmethod
@@ -62,6 +78,7 @@ class StudyFile:
     out: Path
     seeds: tuple[int, ...]
     workers: tuple[Worker, ...]
+    ray: str | None  # the cluster's address
     configs: dict[str, dict[str, Config]]  # by data set and arm; the first arm is the baseline
     names_datasets: bool
 
@@ -151,6 +168,14 @@ def load_study(path: Path, overrides: Sequence[str] = ()) -> StudyFile:
         }
         for dataset, theirs in (study.datasets or {"": {}}).items()
     }
+    shares_servers = len(study.workers) > 1 and not study.workers[0].base_url
+    if shares_servers and any(
+        config.sampler.base_url for arms in configs.values() for config in arms.values()
+    ):
+        raise UsageError(
+            "sampler.base_url: runs that go on at once would replace each other's weights there. "
+            "Give each of study.workers its own base_url."
+        )
     first = next(iter(next(iter(configs.values())).values()))
     if not study.datasets:
         name = re.sub(
@@ -161,6 +186,7 @@ def load_study(path: Path, overrides: Sequence[str] = ()) -> StudyFile:
         Path(first.out or f"runs/{path.stem}").expanduser(),
         study.seeds or (first.seed,),
         study.workers,
+        study.ray,
         configs,
         bool(study.datasets),
     )

@@ -8,10 +8,9 @@ from typing import Any
 import httpx
 import numpy as np
 
-from groupwise.config.schema import OutsideConfig
+from groupwise.access import api_key, bearer, trusts_proxies
+from groupwise.config.schema import OutsideConfig, server_root
 from groupwise.errors import RunError, UsageError, first_line
-from groupwise.outside.client import trusts_proxies
-from groupwise.outside.keys import api_key
 from groupwise.outside.wire import retry_after
 from groupwise.terminal import excerpt
 
@@ -25,9 +24,9 @@ def _logprob(entry: Any) -> float:
 
 class ServerScorer:
     def __init__(self, settings: OutsideConfig, vocabulary: int) -> None:
-        self._settings, self.vocabulary, key = settings, vocabulary, api_key("server", settings)
-        self._url = str(settings.base_url).rstrip("/").removesuffix("/v1") + "/v1/completions"
-        self._headers = {"authorization": f"Bearer {key}"} if key else {}
+        self._settings, self.vocabulary = settings, vocabulary
+        self._url = server_root(str(settings.base_url)) + "/v1/completions"
+        self._headers = bearer(api_key(settings.api_key_env, "--api-key-env"))
 
     def _post(self, body: Mapping[str, Any]) -> httpx.Response:
         options = {

@@ -73,16 +73,21 @@ class Backend(nn.Module, ABC):
     def decoder(self) -> Decoder: ...
 
     @abstractmethod
-    def _hidden_states(self, sequences: Sequence[Indices]) -> tuple[Tensor, Sequence[Indices]]:
+    def hidden_states(self, sequences: Sequence[Indices]) -> tuple[Tensor, Sequence[Indices]]:
         """Hidden states [rows, width], and for each sequence the rows of its tokens."""
 
     def forward(self, sequences: Sequence[Scored], temperature: float, recompute: bool = False) -> Tensor:
         """The scored tokens' log-probabilities, end to end. `recompute` trades time for activation memory."""
         with self.device.autocast(), _recomputing(self.model if recompute else nn.Module()):
-            hidden, rows = self._hidden_states([sequence.inputs for sequence in sequences])
+            hidden, rows = self.hidden_states([sequence.inputs for sequence in sequences])
             before = [own[sequence.positions - 1] for own, sequence in zip(rows, sequences, strict=True)]
             targets = np.concatenate([sequence.tokens[sequence.positions] for sequence in sequences])
             return self.head.score(hidden, np.concatenate(before), targets, temperature)
+
+    @torch.no_grad()
+    def logprobs(self, sequences: Sequence[Scored], temperature: float) -> list[float]:
+        values: list[float] = self(sequences, temperature).tolist()
+        return values
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.device.place)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from groupwise.model.nucleus import Nucleus
 from groupwise.model.operators import Operators
 from groupwise.model.tree import Indices
 
@@ -78,14 +79,24 @@ class Head:
         )
         return logits, shifts, entropies
 
-    def draw(self, hidden: Tensor, rows: Indices, uniforms: np.ndarray, temperature: float) -> Draws:
+    def draw(
+        self,
+        hidden: Tensor,
+        rows: Indices,
+        uniforms: np.ndarray,
+        temperature: float,
+        nucleus: Nucleus | None = None,
+    ) -> Draws:
         """A token for each of `rows`. Temperature 0 takes the best, and the lowest id on a tie."""
         tokens, values = np.empty_like(rows), np.empty((2, len(rows)), dtype=np.float32)
         for chunk, entries in self._chunks(len(hidden), rows):
             logprobs, _, entropies = self.distribution(hidden[chunk], temperature or 1.0)
             local = rows[entries] - chunk.start
             index = torch.from_numpy(local).to(hidden.device)
-            if temperature:
+            if temperature and nucleus:
+                pairs = zip(local.tolist(), uniforms[entries].tolist(), strict=True)
+                drawn = torch.stack([nucleus.draw(logprobs[row], uniform) for row, uniform in pairs])
+            elif temperature:
                 drawn = self.operators.draw(logprobs, local, uniforms[entries])
             else:
                 drawn = logprobs.argmax(-1)[index]

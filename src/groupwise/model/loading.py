@@ -15,7 +15,7 @@ from transformers.utils import logging as transformers_logging
 
 from groupwise.config.schema import LoraConfig, ModelConfig
 from groupwise.errors import UsageError, first_line
-from groupwise.model.device import Device
+from groupwise.model.device import Device, enough_memory
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
@@ -169,4 +169,7 @@ class ModelSource:
             )
         if missing := sorted(report["missing_keys"]):
             raise UsageError(f'model.name: "{name}" lacks {len(missing)} weights, such as {missing[0]}.')
-        return model.to(device.place).eval()
+        with enough_memory(
+            f"loading the model on {device.place}", "Use more GPUs, with torchrun and [sampler]."
+        ):
+            return model.to(device.place).eval()

@@ -49,7 +49,7 @@ class RowBackend(Backend):
     def _accepted(self) -> set[str]:
         return set(inspect.signature(self.model.forward).parameters)
 
-    def _hidden_states(self, sequences: Sequence[Indices]) -> tuple[Tensor, Sequence[Indices]]:
+    def hidden_states(self, sequences: Sequence[Indices]) -> tuple[Tensor, Sequence[Indices]]:
         tokens, mask = _pad(sequences, left=False)
         inputs = {"input_ids": self.tensor(tokens), "attention_mask": self.tensor(mask)}
         hidden, _ = head_inputs(self.model, self.head.layer, use_cache=False, **inputs)

@@ -16,6 +16,7 @@ from torch import Tensor
 from groupwise.errors import UsageError, first_line
 from groupwise.model.backend import Backend, Scored
 from groupwise.model.device import Device
+from groupwise.model.flex_attention import use_flex_attention
 from groupwise.model.head import Head, measure_transform
 from groupwise.model.operators import PLAIN, compiled_operators
 from groupwise.model.row_backend import RowBackend
@@ -74,7 +75,7 @@ def _make_probe(model: Any, text: Sequence[int], device: Device) -> _Probe:
     return _Probe(sequences, [row.float().log_softmax(-1) for row in logits])
 
 
-def _token_bytes(config: Any, device: Device) -> int:
+def token_bytes(config: Any, device: Device) -> int:
     """What a token takes in a KV cache. Too high for hybrid models, which is the safe side."""
     heads = getattr(config, "num_attention_heads", 1)
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -115,17 +116,20 @@ def _start_rows(rows: RowBackend, probe: _Probe) -> float:
 
 @torch.no_grad()
 def start_backend(model: Any, device: Device, text: Sequence[int]) -> Startup:
-    """The best backend that reproduces the model, which is in fp32 on the device. `text` is any token ids."""
+    """The best backend that reproduces the model, which is in fp32. `text` is any token ids.
+
+    A model that is too large for the device is checked on the CPU, and moves there as it is sharded.
+    """
     config, layer = model.config.get_text_config(), model.get_output_embeddings()
     if not isinstance(layer, torch.nn.Linear):
         raise UsageError(f"{type(model).__name__} has no linear output head, so it cannot be trained here.")
     # Only the eager attention applies a soft cap.
     stock = "eager" if getattr(config, "attn_logit_softcapping", None) else model.config._attn_implementation
     model.set_attn_implementation(stock)
-    probe = _make_probe(model, text, device)
     # The check runs in fp32, so that rounding cannot hide a fault.
-    in_fp32 = replace(device, dtype=torch.float32)
-    parts = model, Head(layer, *measure_transform(model, layer), PLAIN), in_fp32, _token_bytes(config, device)
+    in_fp32 = Device(layer.weight.device, torch.float32)
+    probe = _make_probe(model, text, in_fp32)
+    parts = model, Head(layer, *measure_transform(model, layer), PLAIN), in_fp32, token_bytes(config, device)
     try:
         tree = TreeBackend(*parts)
         tree.attach()
@@ -145,4 +149,6 @@ def start_backend(model: Any, device: Device, text: Sequence[int]) -> Startup:
     else:
         startup = replace(startup, why_inexact="only fp32 on the CPU has exact kernels")
     startup.backend.device = device
+    if device.place.type == "cuda" and not startup.why_rows:
+        use_flex_attention(startup.backend)
     return startup

@@ -27,7 +27,8 @@ def tool_schemas(tools: Any) -> list[dict[str, Any]]:
     from transformers.utils import get_json_schema
 
     schemas = [get_json_schema(tool) if callable(tool) else tool for tool in tools or ()]
-    if not all(isinstance(tool, Mapping) and "name" in tool.get("function", tool) for tool in schemas):
+    inner = [tool.get("function", tool) if isinstance(tool, Mapping) else None for tool in schemas]
+    if not all(isinstance(function, Mapping) and "name" in function for function in inner):
         raise UsageError(
             'tools should be a list of functions, or of {"type": "function", "function": {...}}.'
         )

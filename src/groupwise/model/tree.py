@@ -1,7 +1,7 @@
 """The token tree: sequences that begin alike share their nodes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -45,6 +45,7 @@ class Spans:
     paths: Indices
     positions: Indices  # of each token
     slots: Indices  # of each token
+    end: Indices | None = None  # the tree's, if the slots are its nodes
 
     @classmethod
     def ending(cls, paths: Sequence[Indices], tokens: Sequence[int]) -> Self:
@@ -89,4 +90,4 @@ class TokenTree:
             paths.append(np.concatenate([paths[-1][: self.positions[start]], np.arange(start, leaf + 1)]))
             counts.append(leaf + 1 - start)
             start = leaf + 1
-        return Spans.ending(paths[1:], counts)
+        return replace(Spans.ending(paths[1:], counts), end=self.end)

@@ -1,7 +1,7 @@
 """The backend that computes every shared token once, through our attention in the stock model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,15 +20,12 @@ ATTENTION_NAME = "groupwise_tree"
 _RUN = 16
 
 
-@dataclass
 class _Pass:
-    """Travels through the stock model as a keyword, and reaches each attention layer."""
+    """Travels through the stock model as a keyword. FSDP would copy a dataclass at each layer."""
 
-    spans: Spans
-    operators: Operators
-    cache: KVCache | None
-    slots: Tensor
-    windows: list[int | None] = field(default_factory=list)  # of the layers so far
+    def __init__(self, spans: Spans, operators: Operators, cache: KVCache | None, slots: Tensor) -> None:
+        self.spans, self.operators, self.cache, self.slots = spans, operators, cache, slots
+        self.windows: list[int | None] = []  # of the layers so far
 
 
 def _attention(
@@ -96,7 +93,7 @@ class TreeBackend(Backend):
         hidden = self._run(np.concatenate(tokens), spans, cache)[0]
         return hidden[self.tensor(spans.table[:, 0] + spans.table[:, 1] - 1)]
 
-    def _hidden_states(self, sequences: Sequence[Indices]) -> tuple[Tensor, Sequence[Indices]]:
+    def hidden_states(self, sequences: Sequence[Indices]) -> tuple[Tensor, Sequence[Indices]]:
         tree, nodes = TokenTree.merge(sequences)
         return self._run(tree.tokens, tree.spans(), None)[0], nodes
 

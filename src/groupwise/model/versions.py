@@ -30,6 +30,14 @@ class Versions:
         if self.max_lag:
             self._kept[self.current] = Snapshot(self._model)
 
+    def add(self, snapshot: Snapshot) -> int:
+        """For a server, whose adapters are versions beside the live weights."""
+        self._kept[version := max(self._kept, default=self.current) + 1] = snapshot
+        return version
+
+    def drop(self, version: int) -> None:
+        del self._kept[version]
+
     def using(self, version: int) -> AbstractContextManager[None]:
         return nullcontext() if version == self.current else self._kept[version].in_place()
 

@@ -12,14 +12,17 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from groupwise.errors import UsageError, first_line
-from groupwise.model.device import Device
+from groupwise.model.device import CPU, Device
 from groupwise.model.loading import ADAPTER_WEIGHTS, ModelSource, quiet_transformers
-
-_CPU = Device(torch.device("cpu"), torch.float32)
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: value for name, value in model.named_parameters() if value.requires_grad}
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's shard, without a copy; of a tensor that is not sharded, all of it."""
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor  # type: ignore[attr-defined]
 
 
 def with_adapter(model: Any, source: ModelSource, seed: int) -> Any:
@@ -45,6 +48,14 @@ def with_adapter(model: Any, source: ModelSource, seed: int) -> Any:
         raise UsageError(f"{key}: the adapter cannot be set up: {first_line(error)}") from error
 
 
+def _state_in(model: nn.Module, dtype: torch.dtype) -> dict[str, Tensor] | None:
+    """Tied weights stay one tensor, which is how `save_pretrained` knows them."""
+    if dtype == torch.float32:
+        return None
+    cast = {id(value): value.detach().to("cpu", dtype) for value in model.parameters()}
+    return {name: cast.get(id(value), value) for name, value in model.state_dict(keep_vars=True).items()}
+
+
 @dataclass(frozen=True)
 class Weights:
     source: ModelSource
@@ -56,8 +67,8 @@ class Weights:
         model = source.load(device)
         return cls(source, model, with_adapter(model, source, seed) if source.settings.lora else None)
 
-    def save(self, folder: Path) -> None:
-        """A folder that `from_pretrained` loads."""
+    def save(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+        """A folder that `from_pretrained` loads. An adapter is small, and always stays in fp32."""
         with quiet_transformers():
             if self.adapter:
                 for settings in self.adapter.peft_config.values():
@@ -66,7 +77,7 @@ class Weights:
                 self.adapter.save_pretrained(folder, save_embedding_layers=False)
                 (folder / "README.md").unlink(missing_ok=True)
             else:
-                self.model.save_pretrained(folder)
+                self.model.save_pretrained(folder, state_dict=_state_in(self.model, dtype))
             self.source.tokenizer.save_pretrained(folder)
 
     def restore(self, folder: Path) -> None:
@@ -77,7 +88,7 @@ class Weights:
 
                 peft.set_peft_model_state_dict(self.adapter, load_file(folder / ADAPTER_WEIGHTS))
             else:  # through transformers, which stores some weights under other names and in other shapes
-                self.model.load_state_dict(self.source.load(_CPU, folder).state_dict())
+                self.model.load_state_dict(self.source.load(CPU, folder).state_dict())
         except RuntimeError as error:
             raise UsageError(f"model.name: the weights of {folder} do not fit this model.") from error
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import httpx
 
+from groupwise.access import api_key, bearer, trusts_proxies
 from groupwise.clock import Clock
 from groupwise.config.schema import OutsideConfig
 from groupwise.episodes import ChatReply
 from groupwise.errors import first_line
-from groupwise.outside.keys import api_key
 from groupwise.outside.wire import read_reply, read_usage, retry_after
 from groupwise.secrets import redacted
 from groupwise.terminal import excerpt
@@ -35,20 +35,16 @@ class _Failure(Exception):
     wait: float | None = 0.0  # the least before another try; None if that cannot help
 
 
-def trusts_proxies(url: str) -> bool:
-    return httpx.URL(url).host not in ("localhost", "127.0.0.1", "::1")
-
-
 class Client:
     """Its coroutines all run on one event loop."""
 
     def __init__(self, name: str, settings: OutsideConfig) -> None:
-        self._name, self._settings, key = name, settings, api_key(name, settings)
+        self._name, self._settings = name, settings
+        key = api_key(settings.api_key_env, f"outside.{name}.api_key_env")
         self._url = str(settings.base_url).rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self._slots = asyncio.Semaphore(settings.concurrency)
         self._http = httpx.AsyncClient(
-            headers={"content-type": "application/json"}
-            | ({"authorization": f"Bearer {key}"} if key else {}),
+            headers={"content-type": "application/json"} | bearer(key),
             timeout=None,  # httpx's is for each read, which a trickling server never reaches
             limits=httpx.Limits(max_connections=None),
             trust_env=trusts_proxies(self._url),

@@ -14,7 +14,7 @@ from groupwise.rewards.answers.reasoning import split_reasoning, text_of
 from groupwise.secrets import redacted
 
 
-def _sendable(message: Message) -> Message:
+def sendable(message: Message) -> Message:
     """We keep a call's arguments as a dict, as chat templates do, and the API wants them as JSON text."""
     calls = [
         call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
@@ -28,9 +28,7 @@ def _sendable(message: Message) -> Message:
 def request_body(settings: OutsideConfig, messages: Sequence[Message], options: Mapping[str, Any]) -> bytes:
     body = {"model": settings.model, "max_tokens": settings.max_tokens, **settings.options, **options}
     body = {key: value for key, value in body.items() if value is not None}
-    text = json.dumps(
-        body | {"messages": list(map(_sendable, messages)), "stream": False}, ensure_ascii=False
-    )
+    text = json.dumps(body | {"messages": list(map(sendable, messages)), "stream": False}, ensure_ascii=False)
     return redacted(text).encode(errors="replace")  # servers refuse lone surrogates
 
 

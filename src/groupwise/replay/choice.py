@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from groupwise.access import api_key
 from groupwise.config.loading import load_config
 from groupwise.config.schema import Config
 from groupwise.errors import UsageError
-from groupwise.outside.keys import api_key
 from groupwise.replay.saved import inside, kept_function
 from groupwise.rewards import gym
 from groupwise.rewards.judge import Judge
@@ -121,6 +121,8 @@ class Choice:
                 kept[reward.name] = "it asks an outside model, which may cost money. Pass --allow-outside"
             elif isinstance(judge := reward.function, Judge):
                 name, table = judge.settings.model, config.outside[judge.settings.model]
-                key = f", with the key in {table.api_key_env}" * bool(api_key(name, table))
+                key = f", with the key in {table.api_key_env}" * bool(
+                    api_key(table.api_key_env, f"outside.{name}.api_key_env")
+                )
                 log.info('For "%s", this asks %s%s.', reward.name, table.base_url, key)
         return cls(config, rewards, kept, code)

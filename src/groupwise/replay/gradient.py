@@ -9,13 +9,14 @@ from groupwise.errors import UsageError
 from groupwise.model.device import Device
 from groupwise.model.loading import ModelSource
 from groupwise.model.startup import start_backend
-from groupwise.model.weights import Snapshot, Weights
+from groupwise.model.weights import Weights
 from groupwise.objective.objective import Objective
 from groupwise.replay.saved import groups_of, kept_function
 from groupwise.runs.checkpoints import by_step
 from groupwise.runs.episode_table import read_episodes
 from groupwise.runs.run import Run
 from groupwise.training.learner import Learner
+from groupwise.training.workers import Worker
 
 log = logging.getLogger(__name__)
 
@@ -55,13 +56,10 @@ def recompute_step(run: Run, checkpoint: int, overrides: list[str]) -> dict[str,
     episodes = [episode for group in groups_of(rows, run) for episode in group.episodes]
     weights = Weights.load(source, device, config.seed)
     text = next((turn.prompt_ids for episode in episodes for turn in episode.turns), (0,))
-    backend, reference = (
-        start_backend(weights.model, device, text).backend,
-        Snapshot(weights.model) if objective.kl else None,
-    )
+    worker = Worker(config, objective, start_backend(weights.model, device, text).backend)
     if checkpoint:
         weights.restore(saved[checkpoint])
-    learner = Learner(config, backend, objective, reference)
+    learner = Learner(config, objective, worker)
     learner.accumulate(episodes, None)
     norm, wanted = learner.apply(0.0)["grad_norm"], logged["grad_norm"]
     tolerance = _TOLERANCES[record["dtype"]]

@@ -84,16 +84,18 @@ class Dispatcher:
     def _fail(self, error: BaseException) -> None:
         self._inbox.put(partial(_raise, error))
 
-    def _then(self, future: Future[Any], use: Callable[[Any], None]) -> None:
+    def _then(self, future: Future[Any], use: Callable[[Any], None], *expected: type[Exception]) -> None:
+        """`use` gets the result, or an error of an `expected` kind."""
+
         def ended(_: object) -> None:
             self._open.discard(future)
             try:
                 if not future.cancelled():
-                    use(future.result())
+                    use(error if isinstance(error := future.exception(), expected) else future.result())
             except KeyboardInterrupt:
                 raise
-            except BaseException as error:  # a future swallows what its callbacks raise
-                self._fail(error)
+            except BaseException as failure:  # a future swallows what its callbacks raise
+                self._fail(failure)
 
         self._open.add(future)
         future.add_done_callback(ended)

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,20 +12,11 @@ from groupwise.rewards.reward import OWN_SCORE, read_score
 from groupwise.rollout.assignment import Attempt
 from groupwise.rollout.calls import Caller
 from groupwise.rollout.censoring import bug_report, censor_reason, leaves, main_cause
-from groupwise.rollout.handle import Playthrough, Rollout, Services
+from groupwise.rollout.handle import Rollout
+from groupwise.rollout.playthrough import Playthrough, Services
 from groupwise.runs.files import remove, writing
 
 _FUNCTION = "The episode function"
-
-
-def allow_open_files() -> None:
-    """Each episode's event loop takes three, and macOS starts a process with a limit of 256."""
-    with suppress(ImportError, ValueError, OSError):
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 < soft < (wanted := 10240 if hard < 0 else min(hard, 10240)):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _scores(result: Any) -> dict[str, float | None]:
@@ -67,6 +57,8 @@ def play_episode(services: Services, caller: Caller, attempt: Attempt, folder: P
     finally:
         play.end()
     episode = _episode(play)
+    if failure and play.door and play.door.refusal and censor_reason(main_cause(failure)) == "error":
+        failure = play.door.refusal  # the agent fell over the HTTP error that stood for it
     if failure is None:
         scores = _scores(result)
         return replace(episode, rewards=scores, returned=tuple(scores))

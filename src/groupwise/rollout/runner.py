@@ -19,11 +19,12 @@ from groupwise.model.chat import Chat
 from groupwise.rewards.answers.reasoning import opens_reasoning
 from groupwise.rollout.assignment import Assignment, Attempt, Conditions
 from groupwise.rollout.dispatch import Dispatcher, Pending
-from groupwise.rollout.handle import Services
-from groupwise.rollout.playing import allow_open_files, play_episode
+from groupwise.rollout.endpoints import Endpoints
+from groupwise.rollout.playing import play_episode
+from groupwise.rollout.playthrough import Services
 from groupwise.runs.episode_table import EPISODES
 from groupwise.sampling.sampler import Completion, Request, Sampler
-from groupwise.threads import DaemonPool, wait_for_user_code
+from groupwise.threads import DaemonPool, allow_open_files, wait_for_user_code
 
 _EPISODES_AT_ONCE = 128
 # Turns that come within this time of one another are sampled together, up to the longer time.
@@ -53,10 +54,20 @@ class Runner(Dispatcher):
     ) -> None:
         """`folder` takes the ledger and the episodes' files."""
         super().__init__(config, folder)
+        allow_open_files()
         self._sampler, self._folder = sampler, folder
-        self._services = Services(config, sampler, chat, context_tokens, self.outside, self._notify)
+        self._services = Services(
+            config,
+            sampler,
+            chat,
+            context_tokens,
+            self.outside,
+            Endpoints(config.rollout.max_tokens),
+            self._notify,
+        )
         self._players = DaemonPool(config.rollout.concurrency or _EPISODES_AT_ONCE, "groupwise-episodes")
         self._lock, self._plays = threading.Lock(), False
+        self._then(sampler.failure, lambda _: None)
 
     def run(self, assignments: Sequence[Assignment], conditions: Conditions) -> list[Group]:
         return self.finish(self.start(assignments, conditions))
@@ -76,6 +87,8 @@ class Runner(Dispatcher):
         super().close()
         if self._plays:
             wait_for_user_code(_CLEAN_UP_SECONDS)
+        self._services.endpoints.close()
+        self._sampler.close()
 
     def _work(self) -> bool:
         return self._sampler.step()
@@ -91,9 +104,7 @@ class Runner(Dispatcher):
         self._inbox.put(lambda: None)
 
     def _start_episodes(self, members: _Members) -> None:
-        if not self._plays:
-            self._plays = True
-            allow_open_files()
+        self._plays = True
         assignment, conditions = members.assignment, members.conditions
         for sample in members.samples:
             folder = self._folder / EPISODES / conditions.phase / f"{assignment.group}-{sample}"
@@ -109,7 +120,11 @@ class Runner(Dispatcher):
         prompt, in_reasoning = chat.encode(text), opens_reasoning(text) or opens_reasoning(problem.prompt)
         limit = min(settings.max_tokens, self._services.context_tokens - len(prompt))
 
-        def add(sample: int, reply: Completion) -> None:
+        def add(sample: int, reply: Completion | ConnectionError) -> None:
+            if isinstance(reply, ConnectionError):
+                lost = Episode(problem, sample, (), tuple(chat.messages(problem)), "completed")
+                self._add(members, lost.censor("infrastructure", f"the sampler failed: {reply}"))
+                return
             messages = *chat.messages(problem), {"role": "assistant", "content": reply.text}
             episode = Episode(
                 problem, sample, (reply.turn(prompt),), messages, "completed", in_reasoning=in_reasoning
@@ -119,9 +134,10 @@ class Runner(Dispatcher):
         for sample in members.samples:
             key = Attempt(members.assignment, conditions, sample).key(self._config.seed, 0)
             request = Request(prompt, limit, conditions.temperature, key, conditions.version, settings.stop)
-            self._then(self._sampler.submit(request), partial(add, sample))
+            self._then(self._sampler.submit(request), partial(add, sample), ConnectionError)
 
     def _add(self, members: _Members, episode: Episode) -> None:
+        self._watchdog.tick()
         with self._lock:
             members.episodes[episode.sample] = episode
             if len(members.episodes) < len(members.samples):

@@ -25,11 +25,13 @@ _FREE = frozenset(
         "train.keep_checkpoints",
         "train.keep_weights_every",
         "train.stop_on_critical",
+        "train.rank_timeout_seconds",
         "train.trackers",
         "eval.every",
     }
 )
-_FREE_OUTSIDE = re.compile(
+_FREE_SERVERS = re.compile(
+    r"sampler\..+|"
     r"outside\..+\.(base_url|api_key_env|prices(\.\w+)?|budget_usd|timeout_seconds|retries|concurrency)"
 )
 # Hashes of the content stand for these, so that a project can move.
@@ -64,7 +66,7 @@ def find_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str,
 
 
 def serious(changes: Iterable[str]) -> list[str]:
-    return [name for name in changes if name not in _FREE | _LOCATIONS and not _FREE_OUTSIDE.fullmatch(name)]
+    return [name for name in changes if name not in _FREE | _LOCATIONS and not _FREE_SERVERS.fullmatch(name)]
 
 
 def describe_changes(changes: Mapping[str, Mapping[str, Any]], names: Iterable[str]) -> list[str]:

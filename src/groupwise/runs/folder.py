@@ -25,6 +25,11 @@ def is_unused(folder: Path) -> bool:
     )
 
 
+def runs_folder(out: str | None) -> Path:
+    """The one that holds the run's."""
+    return Path(out).expanduser().absolute().parent if out else _DEFAULT_PARENT
+
+
 def check_out(out: str | None, resume: bool) -> Path | None:
     """The folder to use, or None for a new numbered one."""
     if out is None:

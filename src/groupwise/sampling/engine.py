@@ -7,6 +7,7 @@ from concurrent.futures import Future
 import torch
 
 from groupwise.model.backend import Backend
+from groupwise.model.device import enough_memory
 from groupwise.model.versions import Versions
 from groupwise.sampling.lane import Lane
 from groupwise.sampling.reply import Reply, Vocabulary
@@ -33,6 +34,8 @@ class LocalSampler:
         on_cpu = backend.device.place.type == "cpu"
         self._max_replies = max_replies or (_CPU_REPLIES if on_cpu else _ACCELERATOR_REPLIES)
         self._lanes: dict[int, Lane] = {}
+        self.failure: Future[None] = Future()
+        self.metrics: dict[str, float] = {}
         # Other threads only append to these.
         self._arrived: deque[Reply] = deque()
         self._ended: deque[Hashable] = deque()
@@ -42,7 +45,7 @@ class LocalSampler:
             raise ValueError(f"policy version {request.version} was asked for, but is not kept")
         if not request.prompt or request.max_tokens < 1:
             raise ValueError("a request needs a prompt, and room for a token")
-        reply = Reply(request, self._vocabulary)
+        reply = Reply(request, self._vocabulary, request.version)
         self._arrived.append(reply)
         return reply.future
 
@@ -53,12 +56,20 @@ class LocalSampler:
         self._versions.current = version
         self._lanes = {kept: lane for kept, lane in self._lanes.items() if kept in self._versions}
 
+    def close(self) -> None:
+        self._lanes = {}
+
     def step(self) -> bool:
         """The oldest version goes first, because the learner needs its batch first."""
         self._take_in()
         version = min((version for version, lane in self._lanes.items() if lane.is_busy), default=None)
         if version is not None:
-            with torch.no_grad(), self._versions.using(version), self._backend.device.autocast():
+            with (
+                enough_memory("sampling", "Lower rollout.prompts, rollout.max_tokens or rollout.max_lag."),
+                torch.no_grad(),
+                self._versions.using(version),
+                self._backend.device.autocast(),
+            ):
                 self._lanes[version].step()
         # The learner can use the memory of the others.
         self._lanes = {kept: lane for kept, lane in self._lanes.items() if lane.is_needed}

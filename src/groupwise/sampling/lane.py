@@ -15,6 +15,7 @@ from torch import Tensor
 
 from groupwise.errors import RunError
 from groupwise.model.backend import Backend
+from groupwise.model.nucleus import Nucleus
 from groupwise.model.tree import as_indices
 from groupwise.sampling.reply import Reply
 
@@ -97,15 +98,17 @@ class Lane:
         self._rows += [_Row(*row) for row in zip(contexts, by_prompt.values(), strict=True)]
 
     def _draw(self) -> None:
-        by_temperature: dict[float, list[tuple[int, Reply]]] = {}
+        alike: dict[tuple[float, Nucleus | None], list[tuple[int, Reply]]] = {}
         for index, row in enumerate(self._rows):
             for reply in row.replies:
-                by_temperature.setdefault(reply.request.temperature, []).append((index, reply))
-        for temperature, entries in by_temperature.items():
+                alike.setdefault((reply.request.temperature, reply.request.nucleus), []).append(
+                    (index, reply)
+                )
+        for (temperature, nucleus), entries in alike.items():
             used, rows = np.unique([index for index, _ in entries], return_inverse=True)
             hidden: Tensor = self._hidden[self._backend.tensor(used)]
             uniforms = np.array([reply.next_uniform for _, reply in entries])
-            draws = self._backend.head.draw(hidden, rows, uniforms, temperature)
+            draws = self._backend.head.draw(hidden, rows, uniforms, temperature, nucleus)
             if not np.isfinite(draws.logprobs).all():
                 raise RunError("The model's logits are no longer finite. Lower train.learning_rate.")
             for index, (_, reply) in enumerate(entries):

@@ -25,6 +25,7 @@ class Vocabulary:
 class Reply:
     request: Request
     vocabulary: Vocabulary
+    version: int
     future: Future[Completion] = field(default_factory=Future)
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -43,16 +44,23 @@ class Reply:
         self.ids.append(token)
         self.logprobs.append(logprob)
         self.entropy += entropy
-        is_stop = token in self.vocabulary.stop_ids
-        stopped = is_stop or self._has_stop_string()
-        if not stopped and len(self.ids) < self.request.max_tokens:
-            return
-        text = self.vocabulary.decode(self.ids[:-1] if is_stop else self.ids, False)
+        if self.request.listener:
+            self.request.listener(token, logprob)
+        stopped = token in self._stop_ids or self._has_stop_string()
+        if stopped or len(self.ids) >= self.request.max_tokens:
+            self.finish(truncated=not stopped)
+
+    @property
+    def _stop_ids(self) -> frozenset[int]:
+        return self.vocabulary.stop_ids if self.request.stop_ids is None else self.request.stop_ids
+
+    def finish(self, truncated: bool) -> None:
+        text = self.vocabulary.decode(self.ids[:-1] if self.ids[-1] in self._stop_ids else self.ids, False)
         end = min(
             (text.find(stop) + len(stop) for stop in self.request.stop if stop in text), default=len(text)
         )
         completion = Completion(
-            tuple(self.ids), tuple(self.logprobs), text[:end], not stopped, self.request.version, self.entropy
+            tuple(self.ids), tuple(self.logprobs), text[:end], truncated, self.version, self.entropy
         )
         with suppress(InvalidStateError):  # cancelled meanwhile
             self.future.set_result(completion)

@@ -1,11 +1,12 @@
 """What the rollout runner needs of a sampler."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
 from groupwise.episodes import Turn
+from groupwise.model.nucleus import Nucleus
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,10 @@ class Request:
     version: int  # of the policy
     stop: tuple[str, ...] = ()
     episode: Hashable = None  # one that may have a further turn, for which the cache is kept
+    # The rest is for `groupwise serve`, and never used in training.
+    nucleus: Nucleus | None = None
+    stop_ids: frozenset[int] | None = None  # in place of the model's
+    listener: Callable[[int, float], object] | None = None  # of each token and its log-probability
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,16 @@ class Completion:
 
 
 class Sampler(Protocol):
+    failure: Future[None]  # has the error that ends the run, if one arises on another thread
+
+    @property
+    def metrics(self) -> Mapping[str, float]: ...
+
     def submit(self, request: Request) -> Future[Completion]:
-        """Safe on any thread. Cancelling the future frees the request's slots."""
+        """Safe on any thread. Cancelling the future frees the request's slots.
+
+        A `ConnectionError` in the future concerns this request alone.
+        """
 
     def release(self, episode: Hashable) -> None:
         """Safe on any thread. The episode will have no further turn."""
@@ -44,3 +57,5 @@ class Sampler(Protocol):
 
     def publish(self, version: int) -> None:
         """The learner's weights are now this version of the policy."""
+
+    def close(self) -> None: ...

@@ -10,6 +10,7 @@ from groupwise.report.spreadsheet import to_csv
 from groupwise.runs.files import write_json, write_text
 from groupwise.runs.folder import is_unused, locked
 from groupwise.study import tables
+from groupwise.study.cluster import cluster
 from groupwise.study.page import study_page
 from groupwise.study.plan import PLAN, StudyPlan
 from groupwise.study.queue import run_all
@@ -36,13 +37,13 @@ def conduct(study: StudyFile) -> dict[str, Any]:
     from groupwise.study.planning import check_arms, fit_plan  # which imports torch
 
     records, interrupts = check_arms(study), Interrupts()
-    with locked(study.out), interrupts.catching():
+    with cluster(study.ray, study.workers) as launch, locked(study.out), interrupts.catching():
         plan = fit_plan(study, records)
         plan.write()
         log.info("The study has %d runs, in %s", len(plan.cells), plan.folder)
         try:
             publish(plan)  # an older summary must not pass for complete meanwhile
-            run_all(plan, study.workers, lambda: publish(plan))
+            run_all(plan, study.workers, launch, lambda: publish(plan))
         except KeyboardInterrupt:
             log.warning("Interrupted.")
         return publish(plan)

@@ -1,10 +1,7 @@
 """Running a study's runs, each in its own process, one at a time on each worker."""
 
 import logging
-import os
 import signal
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,8 +9,10 @@ from datetime import timedelta
 from pathlib import Path
 
 from groupwise.config.study import Worker
+from groupwise.runs.files import next_numbered
 from groupwise.runs.run import Run
 from groupwise.study.plan import Cell, StudyPlan
+from groupwise.study.processes import FAILURE_MARK, Launch, Order, Process
 from groupwise.terminal import excerpt, figure
 
 log = logging.getLogger(__name__)
@@ -25,39 +24,33 @@ _PROGRESS_SECONDS = 30
 @dataclass
 class _Job:
     cell: Cell
-    process: subprocess.Popen[bytes]
+    process: Process
     output: Path
     started: float
 
     @property
     def last_line(self) -> str:
         with self.output.open("rb") as file:
-            file.seek(max(0, self.output.stat().st_size - 4000))
-            return file.read().decode(errors="replace").strip().rpartition("\n")[2]
-
-    def wait(self) -> None:
-        self.process.wait()
-        assert self.process.stdin
-        self.process.stdin.close()
+            file.seek(max(0, self.output.stat().st_size - 20000))
+            text = file.read().decode(errors="replace").strip()
+        # torchrun adds a long report of its own.
+        return (text.rpartition(FAILURE_MARK)[2].splitlines() or [""])[0 if FAILURE_MARK in text else -1]
 
 
-def _start(plan: StudyPlan, cell: Cell, worker: Worker) -> _Job:
-    environment = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(plan.threads))
-    environment |= {"CUDA_VISIBLE_DEVICES": ",".join(map(str, worker.devices))} if worker.devices else {}
+def _start(plan: StudyPlan, cell: Cell, worker: Worker, launch: Launch) -> _Job:
     output = plan.folder / "logs" / f"{cell.name}.log"
     output.parent.mkdir(exist_ok=True)
-    command = [sys.executable, "-m", "groupwise.study.worker", str(plan.folder), cell.name]
-    with output.open("ab") as file:
-        process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=file, stderr=file, env=os.environ | environment
-        )
+    if output.exists():  # an earlier try's last line must not pass for this one's
+        output.replace(next_numbered(output.parent, f"{cell.name}-earlier", ".log"))
+    output.touch()
+    arguments = [str(plan.folder), cell.name, worker.model_dump_json()]
+    process = launch(Order(arguments, plan.threads, worker.devices, output))
     log.info("%s: started.", cell.name)
     return _Job(cell, process, output, time.monotonic())
 
 
 def _record_end(plan: StudyPlan, job: _Job) -> None:
-    job.wait()
-    name, status = job.cell.name, job.process.returncode
+    name, status = job.cell.name, job.process.wait()
     plan.failures.pop(name, None)
     if plan.status(job.cell) == "completed":
         first, *_, last = (figure(item["accuracy"], ".3f") for item in Run(plan.run_folder(job.cell)).evals)
@@ -80,7 +73,7 @@ def _record_end(plan: StudyPlan, job: _Job) -> None:
     plan.write()
 
 
-def run_all(plan: StudyPlan, workers: Sequence[Worker], on_end: Callable[[], object]) -> None:
+def run_all(plan: StudyPlan, workers: Sequence[Worker], launch: Launch, on_end: Callable[[], object]) -> None:
     """Every run that is not complete, failed ones too. After an interrupt, those under way save and end."""
     waiting = [cell for cell in plan.cells if plan.status(cell) != "completed"]
     jobs: dict[int, _Job] = {}
@@ -88,9 +81,9 @@ def run_all(plan: StudyPlan, workers: Sequence[Worker], on_end: Callable[[], obj
     try:
         while waiting or jobs:
             for index in [index for index in range(len(workers)) if index not in jobs][: len(waiting)]:
-                jobs[index] = _start(plan, waiting.pop(0), workers[index])
+                jobs[index] = _start(plan, waiting.pop(0), workers[index], launch)
             time.sleep(_POLL_SECONDS)
-            for index in [index for index, job in jobs.items() if job.process.poll() is not None]:
+            for index in [index for index, job in jobs.items() if job.process.has_ended()]:
                 _record_end(plan, jobs.pop(index))
                 on_end()
             if time.monotonic() - shown > _PROGRESS_SECONDS:
@@ -101,4 +94,4 @@ def run_all(plan: StudyPlan, workers: Sequence[Worker], on_end: Callable[[], obj
         for job in jobs.values():
             job.process.terminate()
         for job in jobs.values():
-            job.wait()
+            job.process.wait()

@@ -1,4 +1,4 @@
-"""The process of one run of a study: `python -m groupwise.study.worker FOLDER RUN`."""
+"""The process of one run of a study: `python -m groupwise.study.worker FOLDER RUN WORKER`."""
 
 import os
 import signal
@@ -7,18 +7,22 @@ import threading
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from groupwise import launcher
+from groupwise.config.study import Worker
 from groupwise.errors import RunError, UsageError
 from groupwise.runs.folder import wait_until_free
 from groupwise.study.plan import StudyPlan
 from groupwise.study.planning import departures
+from groupwise.study.processes import FAILURE_MARK, WORKER_MODULE
 from groupwise.terminal import printable
 from groupwise.threads import leave
 from groupwise.training.api import launch
 from groupwise.training.request import Request
+from groupwise.training.shard import follow
 
 
 def _end_with_parent() -> None:
@@ -31,22 +35,42 @@ def _verify(planned: Mapping[str, Any], record: Mapping[str, Any]) -> None:
         raise UsageError("Since the study began, this has changed: " + "; ".join(map(str.strip, lines)))
 
 
-def main(folder: Path, name: str) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+def _fail(message: str) -> NoReturn:
+    leave(FAILURE_MARK + printable(" ".join(message.split())))
+
+
+def _processes(worker: Worker, device: str) -> int:
+    """One for each of the worker's GPUs."""
+    gpus = min(len(worker.devices), torch.cuda.device_count()) if device in ("auto", "cuda") else 0
+    return worker.processes or gpus
+
+
+def main(folder: Path, name: str, worker: Worker) -> None:
+    if launcher.is_follower():
+        follow()
+        return
     plan = StudyPlan.read(folder)
     cell = next(cell for cell in plan.cells if cell.name == name)
     planned = plan.records[cell.dataset][cell.arm]
-    torch.set_num_threads(plan.threads)
-    wait_until_free(plan.run_folder(cell))  # the run of a study that was killed may still be saving
     config = planned["config"] | {"seed": cell.seed, "out": str(plan.run_folder(cell))}
+    if (processes := _processes(worker, config["model"]["device"])) > launcher.world_size():
+        torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
+        os.execv(sys.executable, [sys.executable, *torchrun, "-m", WORKER_MODULE, *sys.argv[1:]])
+    if worker.base_url:
+        config["sampler"] = config["sampler"] | {"base_url": worker.base_url}
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    torch.set_num_threads(max(1, plan.threads // launcher.world_size()))
+    wait_until_free(plan.run_folder(cell))  # the run of a study that was killed may still be saving
     try:
         run = launch(config, partial(Request.read, "train"), resume=True, verify=partial(_verify, planned))
     except (UsageError, RunError) as error:
-        leave(printable(" ".join(str(error).split())))
+        _fail(str(error))
     except KeyboardInterrupt:
-        leave("Interrupted.")
-    leave(None if run.status == "completed" else run.record["error"] or "Interrupted.")
+        _fail("Interrupted.")
+    if run.status != "completed":
+        _fail(run.record["error"] or "Interrupted.")
+    leave(None)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), sys.argv[2], Worker.model_validate_json(sys.argv[3]))

@@ -1,6 +1,7 @@
 """What counts as a prompt: a string, or a chat of text messages."""
 
 import ast
+import copy
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -58,6 +59,20 @@ def read_prompt(value: Any) -> str | list[Message]:
     if value is None or isinstance(value, str | list):
         raise ValueError("the prompt is empty")
     raise ValueError(f"the prompt should be a string or a list of messages, but is {value!r:.60}")
+
+
+def read_messages(messages: Any) -> list[Message]:
+    """Those of a call to a model, as a checked copy, because the caller goes on changing its own."""
+    if isinstance(messages, str):
+        return [{"role": "user", "content": messages}]
+    # A tool's result is often a number or a dict.
+    given = [
+        item | {"content": json.dumps(item.get("content"), ensure_ascii=False, default=str)}
+        if isinstance(item, dict) and item.get("role") == "tool" and not isinstance(item.get("content"), str)
+        else item
+        for item in messages
+    ]
+    return copy.deepcopy(list(read_prompt(given)))  # type: ignore[arg-type]
 
 
 def media_columns(columns: Iterable[str]) -> list[str]:

@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from groupwise import launcher
 from groupwise.config.loading import ConfigSource, load_config
 from groupwise.config.schema import Config
+from groupwise.errors import RunError
 from groupwise.rewards.selection import Functions
 from groupwise.runs.folder import check_out, claimed
 from groupwise.runs.launch_log import LaunchLog
@@ -26,6 +28,12 @@ def launch(
     verify: Callable[[Mapping[str, Any]], None] | None = None,
 ) -> Run:
     """`verify` sees what `run.json` is going to say, and may refuse it."""
+    if launcher.is_follower():
+        from groupwise.training.shard import follow
+
+        if not (folder := follow()):
+            raise RunError("Rank 0 has failed, and says why.")
+        return Run(folder)
     progress, launch_log = Progress(), LaunchLog()
     with progress.showing(), launch_log.recording():
         settings = load_config(config)
@@ -35,12 +43,13 @@ def launch(
         # Importing torch takes seconds, which a mistake found above need not wait for.
         from groupwise.training.inputs import Inputs
         from groupwise.training.session import Session
+        from groupwise.training.team import leading
 
         inputs = Inputs.check(request)
         if verify:
             verify(inputs.record())
-        with claimed(settings.out, resume) as folder:
-            Session(inputs, RunWriter(folder), progress, on_step).launch(launch_log, accept_changes)
+        with claimed(settings.out, resume) as folder, leading(inputs, folder) as ranks:
+            Session(inputs, RunWriter(folder), progress, on_step, ranks).launch(launch_log, accept_changes)
     return Run(folder)
 
 

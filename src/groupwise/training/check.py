@@ -8,18 +8,22 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+import torch
+
 from groupwise.episodes import Episode, Group
-from groupwise.errors import UsageError
+from groupwise.model.device import Device
 from groupwise.rewards.verdicts import logged
+from groupwise.runs.folder import runs_folder
 from groupwise.sampling.sampler import Request as SamplerRequest
 from groupwise.training.canaries import send_canaries
 from groupwise.training.experience import Rollouts
 from groupwise.training.inputs import Inputs
 from groupwise.training.learner import Learner
-from groupwise.training.memory import estimate_memory
+from groupwise.training.memory import Machine, require_memory
 from groupwise.training.metrics import episode_metrics
 from groupwise.training.plan import Position
 from groupwise.training.policy import Policy
+from groupwise.training.ranks import Ranks
 
 _GROUPS, _COSTLY_GROUPS = 8, 2
 _SHOWN = 4
@@ -32,15 +36,18 @@ def _longest_reply(inputs: Inputs) -> int:
     return max(lengths, default=0) + inputs.config.rollout.max_tokens
 
 
-def _memory(inputs: Inputs, tokens: int, free: int) -> dict[str, Any]:
-    parts = estimate_memory(inputs, tokens)
-    needed = sum(parts.values())
-    if needed - parts["program"] > free:
-        raise UsageError(
-            f"This run needs about {needed / 1e9:.1f} GB, but {inputs.device.place} has "
-            f"{free / 1e9:.1f} GB free. Set model.lora, or lower train.micro_batch_tokens."
-        )
-    return {"bytes": needed, "free_bytes": free, "parts": parts}
+def _memory(inputs: Inputs, machine: Machine, tokens: int) -> dict[str, Any]:
+    return require_memory(inputs.config, inputs.source, machine, min(tokens, inputs.context_tokens))
+
+
+def check_memory(inputs: Inputs, gpu_gb: float | None, processes: int) -> dict[str, Any]:
+    """For another machine than this one, so no weights are loaded."""
+    machine = Machine(inputs.device, processes, inputs.device.free_bytes(), is_here=True)
+    if gpu_gb:
+        dtype = torch.float32 if inputs.config.model.dtype == "float32" else torch.bfloat16
+        machine = Machine(Device(torch.device("cuda"), dtype), processes, int(gpu_gb * 1e9), is_here=False)
+    longest = inputs.config.rollout.max_context if inputs.rewards.episode else None
+    return _memory(inputs, machine, longest or _longest_reply(inputs))
 
 
 def _verdict(episode: Episode) -> str:
@@ -79,30 +86,30 @@ def _samples(groups: list[Group]) -> list[dict[str, Any]]:
 
 def _training_seconds(inputs: Inputs, policy: Policy, group: Group) -> float:
     """For a group that does not tie. The weights stay as they are."""
-    learner = Learner(inputs.config, policy.startup.backend, replace(inputs.objective, kl=0.0))
+    learner = Learner(inputs.config, inputs.objective, policy.workers(inputs))
     episodes = [replace(episode, advantage=1.0, outcome="completed") for episode in group.episodes]
     learner.accumulate(episodes[:1], None)  # kernels compile on their first call
     started = perf_counter()
     learner.accumulate(episodes, None)
-    return (perf_counter() - started) * (4 / 3 if inputs.objective.kl else 1)
+    return perf_counter() - started
 
 
-def check(inputs: Inputs, folder: Path) -> dict[str, Any]:
-    config, plan, free, tokens = (
-        inputs.config,
-        inputs.plan,
-        inputs.device.free_bytes(),
-        _longest_reply(inputs),
-    )
-    memory, batch = _memory(inputs, tokens, free), plan.batch(Position())
+def check(inputs: Inputs, folder: Path, ranks: Ranks | None) -> dict[str, Any]:
+    config, plan, tokens = inputs.config, inputs.plan, _longest_reply(inputs)
+    machine = Machine(inputs.device, ranks.count if ranks else 1, inputs.device.free_bytes(), is_here=True)
+    memory, batch = _memory(inputs, machine, tokens), plan.batch(Position())
     # Outside models and episode functions cost time and money.
     count = _COSTLY_GROUPS if inputs.rewards.episode or config.outside else _GROUPS
     sample = replace(batch, assignments=batch.assignments[:count])
-    policy = Policy.load(inputs, folder)
-    policy.sampler.submit(SamplerRequest(inputs.chat.encode(inputs.first_prompt)[:2], 2, 1.0, 0, 0))
-    while policy.sampler.step():  # kernels compile on their first call
-        pass
+    if not config.sampler.weights_folder:  # a server that may read the run's folder cannot read ours
+        sampler = config.sampler.model_copy(update={"weights_folder": str(runs_folder(config.out))})
+        inputs = replace(inputs, config=config.model_copy(update={"sampler": sampler}))
+    policy = Policy.load(inputs, folder, ranks)
     with closing(policy.runner):
+        policy.sampler.publish(0)
+        policy.sampler.submit(SamplerRequest(inputs.chat.encode(inputs.first_prompt)[:2], 2, 1.0, 0, 0))
+        while policy.sampler.step():  # kernels compile on their first call
+            pass
         rollouts, started = Rollouts(inputs, policy), perf_counter()
         conditions = rollouts.conditions(0, plan.state(Position()))
         groups = policy.runner.run(sample.assignments, conditions)
@@ -112,7 +119,7 @@ def check(inputs: Inputs, folder: Path) -> dict[str, Any]:
         canaries = send_canaries(inputs, policy.runner, sample.assignments, groups, conditions)
     episodes = [episode for group in groups for episode in group.episodes]
     branches = [branch for episode in episodes for branch in episode.branches()]
-    memory = _memory(inputs, max([tokens, *(len(branch.tokens) for branch in branches)]), free)
+    memory = _memory(inputs, machine, max([tokens, *(len(branch.tokens) for branch in branches)]))
     metrics = episode_metrics(groups, 0)
     step_groups = config.rollout.prompts / config.train.updates_per_batch
     step = step_groups * (sampling + _training_seconds(inputs, policy, groups[0]))

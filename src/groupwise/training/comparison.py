@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from groupwise.config.schema import SamplerConfig
 from groupwise.episodes import Group
 from groupwise.errors import UsageError
 from groupwise.figures import scores_by_problem
@@ -28,7 +29,10 @@ Scores = Mapping[str, Sequence[float]]  # by problem
 def _inputs_for(request: Request, name: str) -> Inputs:
     settings = request.config.model
     changes = {"name": name, "lora": None, "revision": settings.revision if name == settings.name else None}
-    config = request.config.model_copy(update={"model": settings.model_copy(update=changes)})
+    # A server may be in use by a run, and may not fit this model.
+    config = request.config.model_copy(
+        update={"model": settings.model_copy(update=changes), "sampler": SamplerConfig()}
+    )
     return Inputs.check(replace(request, config=config))
 
 

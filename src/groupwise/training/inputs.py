@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import torch
 
+from groupwise import launcher
 from groupwise.config.schema import Config
 from groupwise.episodes import Message, Problem, Turn
 from groupwise.model.chat import Chat
@@ -78,7 +79,7 @@ class Inputs:
     def check(cls, request: Request) -> Self:
         config, teacher = request.config, request.teacher
         objective = Objective.for_imitation() if teacher else Objective.of(config)
-        device = Device.choose(config.model.device, config.model.dtype)
+        device = Device.choose(config.model.device, config.model.dtype, launcher.local_rank())
         source = ModelSource.open(config.model)
         lineage = Lineage.read(Path(source.settings.name))
         config = _resolved(config, source, lineage)
@@ -169,6 +170,11 @@ class Inputs:
         return messages, turns
 
     @property
+    def samples(self) -> bool:
+        """SFT does only to evaluate."""
+        return not self.teacher or bool(self.rewards.evaluation and self.task.held_out)
+
+    @property
     def kind(self) -> str:
         return "sft" if self.teacher else "train"
 
@@ -234,5 +240,5 @@ class Inputs:
             "device": str(self.device.place),
             "dtype": str(self.device.dtype).removeprefix("torch."),
             "threads": torch.get_num_threads(),
-            "world_size": 1,
+            "world_size": launcher.world_size(),
         }

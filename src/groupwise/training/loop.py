@@ -8,7 +8,6 @@ from typing import Any
 
 from groupwise.episodes import Group
 from groupwise.interrupts import Interrupts
-from groupwise.model.weights import Snapshot
 from groupwise.runs.checkpoints import EARLIER_VERSIONS, OPTIMISER, Checkpoint
 from groupwise.training.experience import Experience, Rollouts
 from groupwise.training.imitation import Imitation
@@ -31,10 +30,8 @@ class Trainer:
     ) -> None:
         self._inputs, self._config, self._plan, self._policy = inputs, inputs.config, inputs.plan, policy
         self._reporting, self._writer, self._interrupts = reporting, reporting.writer, interrupts
-        self._reference = Snapshot(policy.weights.model) if inputs.objective.kl else None
-        if checkpoint:
-            policy.weights.restore(checkpoint.folder)
-        self._learner = Learner(inputs.config, policy.startup.backend, inputs.objective, self._reference)
+        self._workers = policy.workers(inputs)
+        self._learner = Learner(inputs.config, inputs.objective, self._workers)
         self._experience: Experience = (
             Imitation(inputs, inputs.teacher, policy, self._learner)
             if inputs.teacher
@@ -52,18 +49,23 @@ class Trainer:
         self._evaluate_if_due()
         while self.position.step < self._plan.steps:
             batch, started = self._plan.batch(self.position), perf_counter()
+            if not self._inputs.teacher:
+                self._publish()
             steps = self._experience.gather(batch, self.position)
             self._writer.add_rollouts(batch.index, steps)
             self._experience.review(batch, steps)
             sampling_seconds = (perf_counter() - started) / len(steps)
             for groups in steps.values():
                 self._learn(batch, groups, sampling_seconds)
-            self._policy.sampler.publish(self.position.batch)
             settings = self._config.train
             if self._plan.is_due(batch, settings.save_every, settings.keep_weights_every):
                 self.save_checkpoint()
             self._evaluate_if_due()
             self._reporting.diagnose(self.position.step, self.position.step == self._plan.steps)
+
+    def _publish(self) -> None:
+        self._workers.collect()
+        self._policy.sampler.publish(self.position.batch)
 
     def _learn(self, batch: Batch, groups: Sequence[Group], sampling_seconds: float) -> None:
         self._interrupts.check()
@@ -78,6 +80,7 @@ class Trainer:
             self.position = batch.advance(self.position, total_tokens(groups))
             training_seconds = perf_counter() - started
             row = {"step": step} | self._experience.metrics(groups, batch.index) | learned
+            row |= self._policy.sampler.metrics
             row |= {
                 "step": step,
                 "epoch": self._plan.epoch(self.position),
@@ -97,6 +100,8 @@ class Trainer:
         step, problems = self.position.step, self._inputs.task.held_out
         is_due = step in (0, self._plan.steps) or (self._boundary and self._boundary["evaluate"])
         if problems and is_due and not self._writer.has_evaluation(step):
+            if self._inputs.samples:
+                self._publish()
             self._reporting.add_evaluation(
                 *self._experience.evaluate(problems, self.position.batch, self._plan.state(self.position))
             )
@@ -104,7 +109,7 @@ class Trainer:
     def _mark_boundary(self, batch: Batch) -> None:
         self._boundary = {
             "position": asdict(self.position),
-            "optimiser": self._learner.optimiser.counters,
+            "optimiser": self._learner.counters,
             "experience": self._experience.memory,
             "evaluate": batch.crosses(self._config.eval.every),
             "keep_weights": batch.crosses(self._config.train.keep_weights_every),
@@ -113,14 +118,15 @@ class Trainer:
     def _restore(self, checkpoint: Checkpoint) -> None:
         self._boundary = state = checkpoint.state
         self.position = Position(**state["position"])
-        self._learner.optimiser.restore(checkpoint.folder / OPTIMISER, state["optimiser"])
+        self._policy.weights.restore(checkpoint.folder)
+        self._workers.restore(checkpoint.folder / OPTIMISER)
+        self._learner.counters = state["optimiser"]
         self._experience.memory = state["experience"]
         self._policy.versions.restore(checkpoint.folder / EARLIER_VERSIONS)
-        self._policy.sampler.publish(self.position.batch)
 
     def _save_weights(self, folder: Path) -> None:
-        for swapped in filter(None, [self._reference, self._policy.versions]):
-            swapped.leave()  # an interrupt may have cut that short
+        self._policy.versions.leave()  # an interrupt may have cut that short
+        self._workers.collect()
         self._policy.weights.save(folder)
         self._inputs.lineage_after(self._writer.folder, self.position.step).write(folder)
 
@@ -129,7 +135,7 @@ class Trainer:
 
         def save(folder: Path) -> None:
             self._save_weights(folder)
-            self._learner.optimiser.save(folder / OPTIMISER)
+            self._workers.save_optimiser(folder / OPTIMISER)
             self._policy.versions.save(folder / EARLIER_VERSIONS)
 
         if self._boundary and self.saved_step < self.position.step:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 from groupwise.model.backend import Scored
 from groupwise.model.tree import Indices, common_prefix, prefix_order
@@ -74,3 +74,17 @@ def plan_micro_batches(examples: Sequence[Example], target: int, shares_prefixes
                 batches.append(MicroBatch(shares_prefixes))
             batches[-1].add(example)
     return [batch for batch in batches if batch.examples]
+
+
+def deal(batches: Sequence[MicroBatch], ranks: int) -> list[list[MicroBatch | None]]:
+    """For each rank an equally long list, with None where it has nothing to do.
+
+    Ranks wait for one another at every layer, so those that run together are alike in size.
+    """
+    hands: list[list[MicroBatch | None]] = [[] for _ in range(ranks)]
+    ordered = sorted(batches, key=lambda batch: -batch.tokens)
+    for start in range(0, len(ordered), ranks):
+        lightest_first = sorted(hands, key=lambda hand: sum(batch.tokens for batch in hand if batch))
+        for hand, batch in zip_longest(lightest_first, ordered[start : start + ranks]):
+            hand.append(batch)
+    return hands

@@ -1,8 +1,7 @@
 """AdamW over fp32 master weights, with clipping, and a guard against gradients that are not finite."""
 
-import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -11,18 +10,13 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from groupwise.config.schema import TrainConfig
-from groupwise.errors import RunError
-from groupwise.model.weights import trainable
-
-log = logging.getLogger(__name__)
-
-_MOST_SKIPPED_IN_A_ROW = 3
+from groupwise.model.weights import local_part, trainable
 
 
-def _norm(gradients: list[Tensor]) -> float:
+def _squared_norm(gradients: list[Tensor]) -> float:
     # Row by row: one fp32 sum over a whole embedding matrix loses digits.
     rows = torch.cat([torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients])
-    return float(torch.linalg.vector_norm(rows.cpu().double()))
+    return float(torch.linalg.vector_norm(rows.cpu().double())) ** 2
 
 
 class Optimiser:
@@ -39,14 +33,9 @@ class Optimiser:
         # Made now, so that the state does not land among the first step's freed activations and split them.
         for value in self.parameters.values():
             moments = {"exp_avg": torch.zeros_like(value), "exp_avg_sq": torch.zeros_like(value)}
-            self.adamw.state[value] = {"step": value.new_zeros(()), **moments}
-        self.skipped = self.skipped_in_a_row = 0
+            self.adamw.state[value] = {"step": torch.zeros((), device=value.device), **moments}
 
-    @property
-    def counters(self) -> dict[str, int]:
-        return {"skipped": self.skipped, "skipped_in_a_row": self.skipped_in_a_row}
-
-    def _tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Tensor]:
         return {
             f"{name}.{part}": tensor
             for name, parameter in self.parameters.items()
@@ -54,22 +43,21 @@ class Optimiser:
         }
 
     def save(self, path: Path) -> None:
-        save_file({name: tensor.contiguous() for name, tensor in self._tensors().items()}, path)
+        save_file({name: tensor.contiguous() for name, tensor in self.tensors().items()}, path)
 
-    def restore(self, path: Path, counters: Mapping[str, int]) -> None:
+    def restore(self, path: Path) -> None:
         with safe_open(path, "pt") as file:
-            for name, tensor in self._tensors().items():
+            for name, tensor in self.tensors().items():
                 tensor.copy_(file.get_tensor(name))
-        self.skipped, self.skipped_in_a_row = counters["skipped"], counters["skipped_in_a_row"]
 
-    def step(self, learning_rate: float) -> float | None:
-        """Apply and clear the gradients. Returns their norm before clipping, or None if it is not finite."""
+    def step(self, learning_rate: float, over_ranks: Callable[[float], float] = float) -> float:
+        """Apply and clear the gradients, unless their norm, which it returns, is not finite."""
         gradients = []
         for parameter in self.parameters.values():
             # AdamW would pass over a missing gradient, so that skipping tied groups would change the result.
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            gradients.append(parameter.grad)
-        norm = _norm(gradients)
+            gradients.append(local_part(parameter.grad))
+        norm = math.sqrt(over_ranks(_squared_norm(gradients)))
         if math.isfinite(norm):
             if norm > self._max_norm:
                 torch._foreach_mul_(gradients, self._max_norm / norm)
@@ -77,14 +65,4 @@ class Optimiser:
                 group["lr"] = learning_rate
             self.adamw.step()
         self.adamw.zero_grad()
-        self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
-        if not self.skipped_in_a_row:
-            return norm
-        self.skipped += 1
-        if self.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
-            raise RunError(
-                f"The gradient was not finite in {self.skipped_in_a_row} steps in a row. Look at the scale "
-                "of the rewards and at any surrogate of your own, or lower train.learning_rate."
-            )
-        log.warning("The gradient was not finite, so this step left the weights as they were.")
-        return None
+        return norm

@@ -1,50 +1,117 @@
 """The loaded model, with the sampler and the runner that use it."""
 
+import hashlib
 import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
-from groupwise.model.device import keep_freed_memory
+import numpy as np
+
+from groupwise.model.backend import Scored
+from groupwise.model.device import CPU, keep_freed_memory
 from groupwise.model.startup import Startup, start_backend
+from groupwise.model.tree import as_indices
 from groupwise.model.versions import Versions
 from groupwise.model.weights import Weights
 from groupwise.rollout.runner import Runner
 from groupwise.sampling.engine import LocalSampler
 from groupwise.sampling.reply import Vocabulary
 from groupwise.sampling.sampler import Sampler
+from groupwise.sampling.servers.connection import Connection
+from groupwise.sampling.servers.sampler import Publisher, ServerSampler
 from groupwise.training.inputs import Inputs
+from groupwise.training.ranks import Ranks
+from groupwise.training.team import Team
+from groupwise.training.workers import Worker, Workers
 
 log = logging.getLogger(__name__)
+
+_PROBE_TOKENS = 64
+_PROBE_TEXT = (
+    "Let us think it through. Twelve boxes of 35 hold 420, and a third of those is 140. So we agree."
+)
+
+
+def _describe(startup: Startup) -> None:
+    if startup.why_rows:
+        log.info("This model cannot use the token tree (%s), so it runs on padded rows.", startup.why_rows)
+    if startup.why_inexact:
+        log.info(
+            "This run is not exact to the bit: %s. same_weight_logprob_abs_diff has the real gap.",
+            startup.why_inexact,
+        )
+
+
+def _publisher(inputs: Inputs, weights: Weights, startup: Startup, team: Team | None) -> Publisher:
+    def score(tokens: Sequence[int], temperature: float) -> list[float]:
+        batch = [Scored(as_indices(tokens), np.arange(1, len(tokens)))]
+        return team.score([batch], temperature) if team else startup.backend.logprobs(batch, temperature)
+
+    chat, length = inputs.chat, min(_PROBE_TOKENS, inputs.context_tokens - 1)
+    probe = (chat.encode(inputs.first_prompt)[-length // 2 :] + chat.encode_part(_PROBE_TEXT))[:length]
+    save = partial(weights.save, dtype=inputs.device.dtype)
+    return Publisher(save, bool(weights.adapter), score, probe, inputs.config.rollout.temperature)
+
+
+def _weights_folder(inputs: Inputs, run: Path) -> Path:
+    """A hidden one. Runs may share its parent, and a resumed run finds what it left there."""
+    name = hashlib.sha256(bytes(run)).hexdigest()[:12]
+    return (
+        Path(inputs.config.sampler.weights_folder or run).expanduser().absolute() / f".weights-{name}.partial"
+    )
 
 
 @dataclass(frozen=True)
 class Policy:
-    weights: Weights
+    weights: Weights  # whole, also where the learner's are sharded
     versions: Versions
     startup: Startup
     sampler: Sampler
     runner: Runner
+    team: Team | None
 
     @classmethod
-    def load(cls, inputs: Inputs, folder: Path) -> Self:
+    def load(cls, inputs: Inputs, folder: Path, ranks: Ranks | None = None) -> Self:
         """`folder` takes the ledger and the episodes' files."""
-        source, chat, device = inputs.source, inputs.chat, inputs.device
-        log.info("Loading %s on %s.", inputs.config.model.name, device.place)
-        keep_freed_memory()
-        text = chat.encode(inputs.first_prompt)
-        weights = Weights.load(source, device, inputs.config.seed)
-        startup = start_backend(weights.model, device, text)
-        if startup.why_rows:
+        config, chat, device = inputs.config, inputs.chat, inputs.device
+        with ExitStack() as on_failure:
+            servers = Connection(config.sampler) if config.sampler.base_url and inputs.samples else None
+            if servers:
+                on_failure.callback(servers.close)
             log.info(
-                "This model cannot use the token tree (%s), so it runs on padded rows.", startup.why_rows
+                "Loading %s on %s.", config.model.name, f"{ranks.count} ranks" if ranks else device.place
             )
-        if startup.why_inexact:
-            log.info(
-                "This run is not exact to the bit: %s. same_weight_logprob_abs_diff has the real gap.",
-                startup.why_inexact,
+            keep_freed_memory()
+            device.select()
+            team = Team(ranks) if ranks else None
+            if team and (servers or not inputs.samples):  # the whole model is only ever saved
+                weights, startup = Weights.load(inputs.source, CPU, config.seed), team.startup
+            else:
+                weights = Weights.load(inputs.source, device, config.seed)
+                startup = start_backend(weights.model, device, chat.encode(inputs.first_prompt))
+            if team:
+                team.mirror(weights.model)
+            on_failure.pop_all()
+        _describe(startup)
+        versions = Versions(weights.model, 0 if inputs.teacher or servers else config.rollout.max_lag)
+        vocabulary = Vocabulary(chat.stop_ids, chat.decode)
+        sampler: Sampler = (
+            ServerSampler(
+                servers,
+                vocabulary,
+                _publisher(inputs, weights, startup, team),
+                _weights_folder(inputs, folder),
             )
-        versions = Versions(weights.model, 0 if inputs.teacher else inputs.config.rollout.max_lag)
-        sampler = LocalSampler(startup.backend, Vocabulary(chat.stop_ids, chat.decode), versions)
-        runner = Runner(inputs.config, sampler, chat, inputs.context_tokens, folder)
-        return cls(weights, versions, startup, sampler, runner)
+            if servers
+            else LocalSampler(startup.backend, vocabulary, versions)
+        )
+        runner = Runner(config, sampler, chat, inputs.context_tokens, folder)
+        return cls(weights, versions, startup, sampler, runner, team)
+
+    def workers(self, inputs: Inputs) -> Workers:
+        """Once only: this takes the memory of the optimiser."""
+        return self.team or Worker(inputs.config, inputs.objective, self.startup.backend)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
+from groupwise.access import api_key
 from groupwise.config.schema import Config
 from groupwise.episodes import Problem
 from groupwise.errors import UsageError
-from groupwise.outside.keys import api_key
 from groupwise.rewards.maths import gold_fault
 from groupwise.rewards.selection import Functions, Rewards, select_rewards
 from groupwise.tasks.demonstrations import Teacher
@@ -59,7 +59,7 @@ class Request:
         if kind == "train" or is_gradable:
             rewards = select_rewards(config, functions, task.grader, task.columns, episode)
             for name, table in config.outside.items():
-                api_key(name, table)
+                api_key(table.api_key_env, f"outside.{name}.api_key_env")
         if rewards.compare_answers and "answer" in task.columns:
             mend = "Is task.answer_column the right one? For answers in prose, write a reward of your own."
             task = task.skipping(

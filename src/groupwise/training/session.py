@@ -18,6 +18,7 @@ from groupwise.training.inputs import Inputs
 from groupwise.training.loop import Trainer
 from groupwise.training.policy import Policy
 from groupwise.training.progress import Progress
+from groupwise.training.ranks import Ranks
 from groupwise.training.reporting import OnStep, Reporting, leave_report
 from groupwise.training.snapshot import keep_inputs
 
@@ -35,9 +36,16 @@ def _threads(count: int) -> Iterator[None]:
 
 
 class Session:
-    def __init__(self, inputs: Inputs, writer: RunWriter, progress: Progress, on_step: OnStep | None) -> None:
+    def __init__(
+        self,
+        inputs: Inputs,
+        writer: RunWriter,
+        progress: Progress,
+        on_step: OnStep | None,
+        ranks: Ranks | None,
+    ) -> None:
         self._inputs, self._writer, self._progress, self._on_step = inputs, writer, progress, on_step
-        self._interrupts = Interrupts()
+        self._ranks, self._interrupts = ranks, ranks.interrupts if ranks else Interrupts()
         self._trainer: Trainer | None = None
         self._has_begun = False
 
@@ -73,7 +81,10 @@ class Session:
             raise UsageError(
                 f"{folder} has no checkpoint to go on from. Start a new run with it as model.name."
             )
-        record["threads"] = before["threads"]  # the last bits of a gradient depend on it
+        if record["world_size"] == before["world_size"]:
+            record["threads"] = before["threads"]  # the last bits of a gradient depend on it
+        else:
+            changes["world_size"] = {"from": before["world_size"], "to": record["world_size"]}
         resume = {"at": now(), "step": step, "max_steps_before": before["max_steps"], "changes": changes}
         record["resumes"] = [*before.get("resumes", []), resume]
         return checkpoint
@@ -84,6 +95,7 @@ class Session:
 
     def _begin(self, record: dict[str, Any], launch_log: LaunchLog) -> None:
         self._has_begun = True
+        # run.json comes first: a folder with other files and without it could not be resumed.
         self._writer.update(status="running", error=None, ended=None, **record)
         self._writer.update(inputs=keep_inputs(self._inputs, self._writer.folder))
         launch_log.write_to(self._writer.folder / "logs")
@@ -94,7 +106,7 @@ class Session:
         if writer.is_new:
             self._begin(record, launch_log)
         policy, reporting = (
-            Policy.load(inputs, writer.folder),
+            Policy.load(inputs, writer.folder, self._ranks),
             Reporting(inputs.config, writer, self._progress, self._on_step),
         )
         with closing(policy.runner), closing(reporting):

@@ -1,0 +1,1 @@
+"""The server side of the OpenAI API, for `groupwise serve` and `rollout.base_url`."""

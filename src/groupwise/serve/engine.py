@@ -1,0 +1,183 @@
+"""The served model. One thread owns it, and does in turn what the routes ask for."""
+
+import logging
+import secrets
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from groupwise.config.schema import LoraConfig, ModelConfig, TaskConfig
+from groupwise.endpoint.bodies import ApiError
+from groupwise.errors import RunError, first_line
+from groupwise.model.chat import Chat
+from groupwise.model.device import Device, keep_freed_memory
+from groupwise.model.loading import ModelSource, context_tokens
+from groupwise.model.startup import start_backend
+from groupwise.model.versions import Versions
+from groupwise.model.weights import Snapshot, Weights
+from groupwise.runs.lineage import Lineage
+from groupwise.sampling.engine import LocalSampler
+from groupwise.sampling.reply import Vocabulary
+from groupwise.sampling.sampler import Completion, Request
+from groupwise.serve import updates
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_MOST_REPLIES = 8192
+_MOST_ADAPTERS = 16
+_ENDLESS_CONTEXT = 1 << 17
+_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """A token, among all that could have stood in its place."""
+
+    token: int
+    logprob: float
+    rank: int
+    best: list[tuple[int, float]]
+
+
+class Engine:
+    def __init__(self, settings: ModelConfig) -> None:
+        self.name, self._device = settings.name, Device.choose(settings.device, settings.dtype)
+        self._source = source = ModelSource.open(settings)
+        if settings.thinking is None:
+            settings = settings.model_copy(
+                update={"thinking": Lineage.read(Path(source.settings.name)).thinking}
+            )
+        configs = source.generation_config, source.config.get_text_config()
+        self.chat = Chat(source.tokenizer, settings, TaskConfig(), *configs)
+        self.context_tokens = context_tokens(source.config) or _ENDLESS_CONTEXT
+        self.label = "default"  # a client may name the weights that it has sent
+        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._open: set[Future[Completion]] = set()
+        keep_freed_memory()
+        self._device.select()
+        self._load(source)
+
+    def _load(self, source: ModelSource) -> None:
+        self._weights = weights = Weights.load(source, self._device, 0)
+        self._backend = start_backend(
+            weights.model, self._device, self.chat.encode("One, two, three.")
+        ).backend
+        self.vocabulary: int = self._backend.head.layer.out_features
+        self._versions = Versions(weights.model)
+        self.adapters: dict[str, int] = {}  # each is a version of the weights
+        self._reset_sampler()
+
+    def _reset_sampler(self) -> None:
+        vocabulary = Vocabulary(self.chat.stop_ids, self.chat.decode)
+        self._sampler = LocalSampler(self._backend, vocabulary, self._versions)
+
+    def call(self, job: Callable[[], Result]) -> Future[Result]:
+        """From any thread. All methods below are for such jobs."""
+        future: Future[Result] = Future()
+
+        def settle() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._jobs.put(settle)
+        return future
+
+    def run(self) -> NoReturn:
+        while True:
+            if not self._step():
+                self._jobs.get()()
+            for _ in range(self._jobs.qsize()):
+                self._jobs.get()()
+
+    def _step(self) -> bool:
+        try:
+            return self._sampler.step()
+        except Exception as error:  # the replies under way are lost, and the server is not
+            self._reset_sampler()
+            for future in list(self._open):
+                with suppress(InvalidStateError):
+                    future.set_exception(RunError(f"Sampling failed: {first_line(error)}"))
+            return False
+
+    def _drain(self) -> None:
+        while self._step():
+            pass
+
+    def submit(self, requests: Sequence[Request], model: str) -> list[Future[Completion]]:
+        if len(self._open) + len(requests) > _MOST_REPLIES:
+            raise ApiError(429, f"{_MOST_REPLIES} replies are under way already.")
+        version = self.adapters.get(model, 0)
+        futures = [self._sampler.submit(replace(request, version=version)) for request in requests]
+        self._open.update(futures)
+        for future in futures:
+            future.add_done_callback(self._open.discard)
+        return futures
+
+    @torch.no_grad()
+    def rank(
+        self, tokens: Sequence[int], first: int, best: int, temperature: float, model: str
+    ) -> list[Ranked]:
+        """The tokens from position `first` on."""
+        ranked: list[Ranked] = []
+        with self._versions.using(self.adapters.get(model, 0)), self._device.autocast():
+            sequence = torch.tensor(tokens)
+            hidden = self._backend.hidden_states([sequence.numpy()])[0][first - 1 : len(tokens) - 1]
+            for part, actual in zip(hidden.split(_ROWS), sequence[first:].split(_ROWS), strict=True):
+                logprobs = self._backend.head.distribution(part, temperature or 1.0)[0]
+                own = logprobs.gather(1, actual[:, None].to(logprobs.device))
+                top = logprobs.topk(min(best, self.vocabulary))
+                columns: list[Any] = [actual, own[:, 0], (logprobs > own).sum(1) + 1, top.indices, top.values]
+                for token, logprob, rank, ids, values in zip(
+                    *(item.tolist() for item in columns), strict=True
+                ):
+                    ranked.append(Ranked(token, logprob, rank, list(zip(ids, values, strict=True))))
+        return ranked
+
+    def _use_adapter_shape(self, lora: LoraConfig | None) -> None:
+        """Another shape means other layers, so the model starts afresh, as it was given."""
+        if lora == self._weights.source.settings.lora:
+            return
+        if self._source.adapter:
+            raise ApiError(400, "This server was started on an adapter. Start it on the base model.")
+        self._load(replace(self._source, settings=self._source.settings.model_copy(update={"lora": lora})))
+
+    def load_model(self, folder: Path) -> None:
+        """Replies under way end first."""
+        values = updates.read_model(folder, self._weights.source)
+        self._drain()
+        self._use_adapter_shape(None)
+        self._weights.model.load_state_dict(values)
+        self.label = secrets.token_hex(4)
+        log.info("Loaded the weights of %s.", folder)
+
+    def load_adapter(self, name: str, folder: Path) -> None:
+        if name == self.name or name in self.adapters:
+            raise ApiError(400, f'The name "{name:.200}" is taken.')
+        lora, stored = updates.read_adapter(folder, self._source)
+        self._drain()
+        self._use_adapter_shape(lora)
+        snapshot = Snapshot(self._weights.model)
+        with snapshot.in_place():
+            updates.set_adapter(self._weights, stored)
+        if len(self.adapters) >= _MOST_ADAPTERS:  # trainers that were killed never unload theirs
+            self.unload_adapter(next(iter(self.adapters)))
+        self.adapters = self.adapters | {name: self._versions.add(snapshot)}
+        log.info("Loaded the adapter of %s.", folder)
+
+    def unload_adapter(self, name: str) -> None:
+        if name not in self.adapters:
+            raise ApiError(404, f'There is no adapter "{name:.200}".')
+        self._drain()
+        self._versions.drop(self.adapters[name])
+        self.adapters = {other: version for other, version in self.adapters.items() if other != name}

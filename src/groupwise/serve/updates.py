@@ -1,0 +1,98 @@
+"""Reading the weights that a client names. Only tensors are taken: no file can bring code or name another."""
+
+import copy
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from groupwise.config.schema import LoraConfig
+from groupwise.endpoint.bodies import ApiError
+from groupwise.errors import first_line
+from groupwise.model.loading import ADAPTER_WEIGHTS, ModelSource, quiet_transformers
+from groupwise.model.weights import Weights, with_adapter
+
+_ADAPTER_CONFIG = "adapter_config.json"
+_OTHER_KINDS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
+
+
+def confined(path: str, root: Path) -> Path:
+    """The folder, if it and the files that we would read there lie under `root`, after all links."""
+    try:
+        folder = (root / path).resolve()
+        files = (
+            [*folder.glob("*.safetensors"), folder / _ADAPTER_CONFIG] if folder.is_relative_to(root) else []
+        )
+        is_inside = bool(files) and all(file.resolve().is_relative_to(root) for file in files)
+    except (OSError, ValueError, RuntimeError):
+        is_inside = False
+    if not is_inside:
+        raise ApiError(403, f"This server reads weights only under {root}, its --weights-folder.")
+    return folder
+
+
+def _tensors(files: list[Path]) -> dict[str, Tensor]:
+    if not files or not all(file.is_file() for file in files):
+        raise ApiError(400, "The folder holds no weights as safetensors.")
+    try:
+        tensors = {name: value for file in files for name, value in load_file(file).items()}
+    except (OSError, SafetensorError) as error:
+        raise ApiError(400, f"The weights cannot be read: {first_line(error)}") from None
+    if not all(value.float().isfinite().all() for value in tensors.values()):
+        raise ApiError(400, "Some of the weights are not finite.")
+    return tensors
+
+
+def read_model(folder: Path, source: ModelSource) -> dict[str, Tensor]:
+    """Through transformers, which stores some weights under other names, but with the server's own config."""
+    stored = _tensors(sorted(folder.glob("model*.safetensors")))
+    with torch.device("meta"):
+        empty = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(source.config))
+    try:
+        with quiet_transformers():
+            model, report = type(empty).from_pretrained(
+                None, config=empty.config, state_dict=stored, dtype=torch.float32, output_loading_info=True
+            )
+    except (RuntimeError, ValueError):
+        raise ApiError(400, "The weights have other shapes than this model's.") from None
+    if odd := sorted([*report["missing_keys"], *report["unexpected_keys"]]):
+        raise ApiError(400, f"The weights do not fit this model: {len(odd)} differ, such as {odd[0]:.200}.")
+    values: dict[str, Tensor] = model.state_dict()
+    return values
+
+
+def read_adapter(folder: Path, source: ModelSource) -> tuple[LoraConfig, dict[str, Tensor]]:
+    import peft
+
+    stored = _tensors([folder / ADAPTER_WEIGHTS])
+    try:
+        if not (folder / _ADAPTER_CONFIG).is_file():
+            raise ValueError("it is missing")
+        settings = json.loads((folder / _ADAPTER_CONFIG).read_bytes())
+        if settings["peft_type"] != "LORA" or any(settings.get(key) for key in _OTHER_KINDS):
+            raise ValueError("only plain LoRA is supported")
+        lora = LoraConfig(
+            rank=settings["r"], alpha=settings["lora_alpha"], targets=sorted(settings["target_modules"])
+        )
+    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+        raise ApiError(400, f"{_ADAPTER_CONFIG} cannot be used: {first_line(error)}") from None
+    with torch.device("meta"):
+        empty = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(source.config))
+        shaped = replace(source, adapter=None, settings=source.settings.model_copy(update={"lora": lora}))
+        wanted = peft.get_peft_model_state_dict(with_adapter(empty, shaped, 0), save_embedding_layers=False)
+    if {name: value.shape for name, value in wanted.items()} != {
+        name: value.shape for name, value in stored.items()
+    }:
+        raise ApiError(400, "The adapter does not fit this model.")
+    return lora, stored
+
+
+def set_adapter(weights: Weights, stored: dict[str, Tensor]) -> None:
+    import peft
+
+    peft.set_peft_model_state_dict(weights.adapter, stored)

@@ -1,0 +1,153 @@
+"""Real torchrun jobs on gloo, against one process."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from random import Random
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from groupwise import Run
+from groupwise.training.micro_batches import MicroBatch, deal
+from tests import tiny, toy
+from tests.engines import engine_serving
+from tests.rank_jobs import JOBS, work
+
+ROOT = Path(__file__).parents[2]
+
+
+def torchrun(*arguments, ranks=2, **options):
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    ]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    return subprocess.Popen(
+        [*command, *map(str, arguments)],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        **options,
+    )
+
+
+def tensors(run, name="model"):
+    folder = run.folder / name
+    return {key: value for path in folder.glob("*.safetensors") for key, value in load_file(path).items()}
+
+
+def _present(row):
+    return {key: value for key, value in row.items() if value is not None}
+
+
+def assert_alike(ours, theirs, tolerance=2e-5):
+    """Adam turns the rounding of a tiny gradient into a whole step, so weights are compared as a whole."""
+    assert len(ours.metrics) == len(theirs.metrics)
+    for row, wanted in zip(toy.timeless(ours.metrics), toy.timeless(theirs.metrics), strict=True):
+        del row["tokens/computed"], wanted["tokens/computed"]
+        assert _present(row) == pytest.approx(_present(wanted), rel=10 * tolerance, abs=tolerance / 10)
+    for name in "model", f"checkpoint-{len(ours.metrics)}":
+        found, wanted = tensors(ours, name), tensors(theirs, name)
+        assert {key: value.shape for key, value in found.items()} == {
+            key: value.shape for key, value in wanted.items()
+        }
+        for moment in "exp_avg", "exp_avg_sq", "weight":
+            if keys := [key for key in wanted if key.endswith(moment)]:
+                a, b = (torch.cat([values[key].flatten() for key in keys]) for values in (found, wanted))
+                assert (a - b).norm() <= tolerance * b.norm()
+
+
+@pytest.fixture(scope="module")
+def place(tmp_path_factory):
+    """All jobs in one launch, because starting the ranks takes longer than any of them."""
+    folder = tmp_path_factory.mktemp("ranks")
+    for family in ("llama", "qwen3", "moe", "hybrid"):
+        tiny.save(folder / family, family, initializer_range=0.05)
+    work("begun alone", folder, folder / "two", "train.steps=2")
+    with engine_serving(folder / "llama", root=folder) as server:
+        job = torchrun("-m", "tests.rank_jobs", folder, server.url)
+        output = job.communicate(timeout=300)[0]
+    assert job.returncode == 0, output
+    return folder
+
+
+@pytest.mark.parametrize("name", [name for name in JOBS if name != "bf16"])
+def test_two_ranks_take_the_steps_of_one_process(place, tmp_path, name):
+    ours, alone = Run(place / "two" / name), work(name, place, tmp_path)
+    assert (ours.status, ours.record["world_size"]) == ("completed", 2)
+    assert_alike(ours, alone)
+    assert any(row["grad_norm"] for row in ours.metrics)
+    assert [item.get("loss") for item in ours.evals] == pytest.approx(
+        [item.get("loss") for item in alone.evals]
+    )
+    if ours.record["exact"] and name != "sft":
+        assert {row["same_weight_logprob_abs_diff"] for row in ours.metrics} <= {0, None}
+
+
+def test_ranks_in_bf16_keep_fp32_weights_and_stay_near_one_process(place, tmp_path):
+    ours, alone = Run(place / "two/bf16"), work("bf16", place, tmp_path)
+    assert ours.metrics[0]["grad_norm"] == pytest.approx(alone.metrics[0]["grad_norm"], rel=0.03)
+    assert {value.dtype for value in tensors(ours).values()} == {torch.float32}
+
+
+def test_sampling_on_a_server_changes_nothing(place):
+    ours, local = Run(place / "two/on a server"), Run(place / "two/uneven")
+    assert toy.evidence(ours)["weights"] == toy.evidence(local)["weights"]
+
+
+def test_what_two_ranks_saved_resumes_as_one_process_and_is_a_plain_model(place, tmp_path):
+    resumed = work("uneven", place, place / "two", "train.steps=5", f"out={place / 'two/to resume'}")
+    assert resumed.record["resumes"][0]["changes"]["world_size"] == {"from": 2, "to": 1}
+    assert_alike(resumed, work("uneven", place, tmp_path, "train.steps=5"))
+    report = AutoModelForCausalLM.from_pretrained(place / "two/uneven/model", output_loading_info=True)[1]
+    assert not any(report.values())
+
+
+def test_a_mistake_on_rank_0_reaches_every_rank(place):
+    assert {path.read_text() for path in place.glob("refused-*")} == {"UsageError", "RunError"}
+
+
+@pytest.mark.parametrize(("victim", "how"), [(1, "SIGKILL"), (1, "SIGSTOP"), (0, "SIGSTOP")])
+def test_a_dead_or_hung_rank_ends_the_job_which_then_resumes(command, project, victim, how):
+    settings = "train.save_every=1", "eval.problems=0", "train.rank_timeout_seconds=4"
+    job = torchrun("-m", "groupwise", "train", "c.toml", "train.steps=100000", *settings)
+    try:
+        toy.wait_for(lambda: Path("o/checkpoint-2").is_dir() or job.poll() is not None)
+        ranks = {int(child.environ()["RANK"]): child for child in psutil.Process(job.pid).children()}
+        ranks[victim].send_signal(getattr(signal, how))
+        assert not psutil.wait_procs([ranks[1 - victim]], timeout=100)[1]
+        with suppress(psutil.NoSuchProcess):
+            ranks[victim].kill()  # as torchrun would after half a minute
+        output = job.communicate(timeout=100)[0]
+    finally:
+        job.terminate()
+    assert job.returncode == 1
+    assert how == "SIGKILL" or "was silent for train.rank_timeout_seconds" in output
+    assert not any(rank.is_running() for rank in ranks.values())
+    steps = len(Run("o").metrics) + 1
+    assert command("train", "c.toml", f"train.steps={steps}", *settings, "--resume")[0] == 0
+    assert [row["step"] for row in Run("o").metrics] == list(range(1, steps + 1))
+    assert Run("o").record["resumes"][0]["step"] >= 2
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_hands_are_equally_long_and_differ_by_at_most_one_micro_batch(seed):
+    random = Random(seed)
+    batches = [MicroBatch(True, tokens=random.randint(1, 2048)) for _ in range(random.randint(1, 30))]
+    hands = deal(batches, random.randint(2, 8))
+    loads = [sum(batch.tokens for batch in hand if batch) for hand in hands]
+    assert len({len(hand) for hand in hands}) == 1
+    assert sorted(id(batch) for hand in hands for batch in hand if batch) == sorted(map(id, batches))
+    assert max(loads) - min(loads) <= max(batch.tokens for batch in batches)
