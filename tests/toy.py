@@ -1,5 +1,7 @@
 """A task that a tiny model can learn."""
 
+import subprocess
+import sys
 import time
 
 import groupwise
@@ -29,6 +31,12 @@ def evidence(run):
         "rollouts": run.rollouts,
         "evals": run.evals,
     }
+
+
+def launch(*arguments, **options):
+    """The command line, in a process of its own."""
+    command = [sys.executable, "-m", "groupwise", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
 
 
 def wait_for(condition):

@@ -51,6 +51,21 @@ class Branch:
     sampled: tuple[int, ...]
 
 
+def branches_of(turns: Sequence[Turn]) -> list[Branch]:
+    """Every sampled token once, in the order of the turns, each in the context that it was drawn in."""
+    branches: list[Branch] = []
+    homes: list[int] = []  # the branch that holds each turn
+    for turn in turns:
+        kept = () if turn.parent is None else branches[homes[turn.parent]].tokens[: turn.parent_tokens]
+        context = kept + turn.prompt_ids
+        sampled = tuple(range(len(context), len(context) + len(turn.completion_ids)))
+        if branches and kept == branches[-1].tokens:
+            sampled = branches.pop().sampled + sampled
+        homes.append(len(branches))
+        branches.append(Branch(context + turn.completion_ids, sampled))
+    return branches
+
+
 @dataclass(frozen=True, slots=True)
 class Episode:
     """What one attempt at one problem produced. Text is for graders and people; only ids are trained on."""
@@ -93,18 +108,7 @@ class Episode:
         return replace(self, outcome="censored", reason=reason, details=details, reward=None, advantage=None)
 
     def branches(self) -> list[Branch]:
-        """Every sampled token once, in the order of the turns, each in the context that it was drawn in."""
-        branches: list[Branch] = []
-        homes: list[int] = []  # the branch that holds each turn
-        for turn in self.turns:
-            kept = () if turn.parent is None else branches[homes[turn.parent]].tokens[: turn.parent_tokens]
-            context = kept + turn.prompt_ids
-            sampled = tuple(range(len(context), len(context) + len(turn.completion_ids)))
-            if branches and kept == branches[-1].tokens:
-                sampled = branches.pop().sampled + sampled
-            homes.append(len(branches))
-            branches.append(Branch(context + turn.completion_ids, sampled))
-        return branches
+        return branches_of(self.turns)
 
 
 @dataclass(frozen=True, slots=True)

@@ -50,4 +50,4 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def missing_extra(feature: str, extra: str) -> str:
-    return f'{feature} needs an optional part. In the groupwise folder, run: pip install ".[{extra}]"'
+    return f'{feature} needs an optional part. Run: pip install "groupwise[{extra}]"'

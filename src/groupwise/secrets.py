@@ -1,7 +1,7 @@
 """Keeping API keys out of all that is shown or written."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -53,11 +53,7 @@ def overlapping_blocks(file: BinaryIO) -> Iterator[bytes]:
         tail = block[-_OVERLAP:]
 
 
-def holds(blocks: Iterable[bytes], secrets: Iterable[str]) -> bool:
-    wanted = [secret.encode() for secret in secrets]
-    return bool(wanted) and any(secret in block for block in blocks for secret in wanted)
-
-
 def file_holds_known_key(path: Path) -> bool:
+    keys = [secret.encode() for secret in tuple(_known)]
     with path.open("rb") as file:
-        return holds(overlapping_blocks(file), tuple(_known))
+        return bool(keys) and any(key in block for block in overlapping_blocks(file) for key in keys)

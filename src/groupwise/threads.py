@@ -1,11 +1,9 @@
 """Daemon threads for users' code, which may hang for ever and must not keep the process alive."""
 
 import asyncio
-import atexit
 import ctypes
 import gc
 import inspect
-import os
 import sys
 import threading
 import traceback
@@ -18,14 +16,13 @@ from queue import SimpleQueue
 from time import monotonic
 from traceback import FrameSummary
 from types import FrameType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
 _USER_THREAD = "groupwise-user-code"
 # So long a cancelled call may keep its loop from hearing of that.
 _GRACE_SECONDS = 1.0
-_EXIT_SECONDS = 2.0
 _LOOKING = threading.Lock()
 
 
@@ -69,29 +66,6 @@ def new_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     loop.set_default_executor(DaemonPool(64, _USER_THREAD))
     return loop
-
-
-def allow_open_files() -> None:
-    """An event loop takes three and a request one, and macOS starts a process with a limit of 256."""
-    with suppress(ImportError, ValueError, OSError):
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 < soft < (wanted := 10240 if hard < 0 else min(hard, 10240)):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def leave(status: int | str | None) -> NoReturn:
-    """End the program, even though Python waits for any executor in which abandoned code is stuck."""
-    past_threads = threading.Event()
-    atexit.register(past_threads.set)  # these run once the threads are joined, the newest first
-
-    def insist() -> None:
-        if not past_threads.wait(_EXIT_SECONDS):
-            os._exit(status if isinstance(status, int) else int(bool(status)))
-
-    threading.Thread(target=insist, daemon=True).start()
-    sys.exit(status)
 
 
 def wait_for_user_code(seconds: float) -> None:

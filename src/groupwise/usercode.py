@@ -25,17 +25,11 @@ def is_reference(text: str) -> bool:
 def _importable(folder: Path) -> Iterator[None]:
     """Let users' code import its neighbours, as it could if it were run as a script."""
     sys.path.insert(0, str(folder))
-    # The folder may be a run's copy of the code, which a replay must leave as it is.
-    before, sys.dont_write_bytecode = (
-        sys.dont_write_bytecode,
-        sys.dont_write_bytecode or "inputs" in folder.parts,
-    )
     importlib.invalidate_caches()
     try:
         yield
     finally:
         sys.path.remove(str(folder))
-        sys.dont_write_bytecode = before
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -9,6 +9,7 @@ import pytest
 
 from groupwise import Run, cli
 from groupwise.model.loading import ModelSource
+from tests import toy
 
 REWARDS = """
 import time
@@ -75,16 +76,7 @@ def test_a_bug_in_a_reward_saves_and_stops_with_the_traceback(capsys):
 
 
 def test_the_process_exits_though_a_reward_hangs_and_a_pipe_gets_plain_lines():
-    command = [
-        sys.executable,
-        "-m",
-        "groupwise",
-        "train",
-        "c.toml",
-        "rewards.r=r.py:hangs",
-        "rollout.timeout=0.3",
-    ]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True)
+    result = toy.launch("train", "c.toml", "rewards.r=r.py:hangs", "rollout.timeout=0.3", check=True)
     assert result.stdout.strip() == str(Path("o").absolute())
     assert "step 2/2  reward" in result.stderr
     assert "\x1b" not in result.stderr

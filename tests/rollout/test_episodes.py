@@ -2,8 +2,6 @@
 
 import asyncio
 import random
-import subprocess
-import sys
 import threading
 import time
 from dataclasses import replace
@@ -21,7 +19,7 @@ from groupwise.rollout.censoring import LengthWatch
 from groupwise.training.optimiser import Optimiser
 from tests import reference, tiny
 from tests.server import says
-from tests.toy import ROWS, evidence, play, talk, turn_pairs, vowels, wait_for
+from tests.toy import ROWS, evidence, launch, play, talk, turn_pairs, vowels, wait_for
 
 ONCE = "train.steps=1", "eval.problems=0"
 FORGETFUL = tiny.TEMPLATE.replace("m.content", "m.content[-3:]")
@@ -177,17 +175,7 @@ def test_a_deadline_holds_against_any_code_the_watchdog_names_it_and_the_process
         "task.episode=e.py:episode",
         "rollout={prompts=1, group_size=8, max_tokens=2, timeout=3, max_censored=1}",
     )
-    command = [
-        sys.executable,
-        "-m",
-        "groupwise",
-        "train",
-        "c.toml",
-        *ONCE,
-        *settings,
-        "rollout.watchdog_seconds=1",
-    ]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    result = launch("train", "c.toml", *ONCE, *settings, "rollout.watchdog_seconds=1")
     assert result.returncode == 0, result.stderr
     assert [row["reason"] for row in Run("o").rollouts] == ["timeout"] * 5 + [None] * 3
     assert all(

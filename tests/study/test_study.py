@@ -244,8 +244,8 @@ def test_a_study_on_ray_has_the_results_of_a_local_one(copy, tmp_path):
     # With this file, Ray does not ask cloud metadata services where it runs; and it stays on loopback.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     local = {"HOME": str(tmp_path), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    command = [sys.executable, "-m", "groupwise", "study", "s.toml", *ONE_ARM, "study.ray=local"]
-    subprocess.run(command, env=os.environ | local, check=True, timeout=300)
+    done = toy.launch("study", "s.toml", *ONE_ARM, "study.ray=local", env=os.environ | local)
+    assert done.returncode == 0, done.stderr
     for name in "words-ppo-s1", "words-ppo-s2":
         assert evidence(Run(f"elsewhere/runs/{name}")) == evidence(Run(f"o/runs/{name}"))
 

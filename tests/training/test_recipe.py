@@ -201,7 +201,7 @@ def test_a_tracker_that_fails_or_is_missing_does_not_stop_training(configure, mo
     assert train(configure('train.trackers=["tensorboard", "wandb"]')).status == "completed"
     err = capsys.readouterr().err
     assert "tensorboard failed" in err
-    assert 'pip install ".[wandb]"' in err
+    assert 'pip install "groupwise[wandb]"' in err
 
 
 def test_the_model_card_has_the_results_and_keeps_names_as_text(configure):

@@ -32,9 +32,9 @@ def _text_blocks(path: Path) -> Iterator[bytes]:
 class KeySearch:
     def __init__(self, runs: Sequence[Path], allow_key_like: bool) -> None:
         named = {
-            table["api_key_env"]
-            for run in runs
-            for table in Run(run).record["config"].get("outside", {}).values()
+            table.get("api_key_env")
+            for config in (Run(run).record["config"] for run in runs)
+            for table in [*config.get("outside", {}).values(), config.get("sampler", {})]
         }
         self._values = {
             value.strip().encode(errors="replace"): f"the value of {name}"

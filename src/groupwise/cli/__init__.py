@@ -23,15 +23,18 @@ from groupwise.cli.serve import serve
 from groupwise.cli.study import study
 from groupwise.cli.train import sft, train
 from groupwise.errors import RunError, UsageError
+from groupwise.program import collect_less_often, leave
 from groupwise.terminal import printable
 
 _FAMILIES: dict[str, tuple[str, list[Callable[..., object]]]] = {
     "fidelity": (
-        "Measure how far a quantised model or an engine is from a reference.",
+        "Measure how far a quantised model or an engine is from a reference.\n\n"
+        "Example: groupwise fidelity compare ref.npz int4.npz",
         [fidelity.score, fidelity.compare],
     ),
     "archive": (
-        "Pack a run or a study, check such an archive, or unpack it.",
+        "Pack a run or a study, check such an archive, or unpack it.\n\n"
+        "Example: groupwise archive create runs/001 archive",
         [archive.create, archive.verify, archive.restore],
     ),
 }
@@ -43,10 +46,11 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
-def run(arguments: Sequence[str]) -> int:
+def application() -> App:
     app = App(
         name="groupwise",
-        help="Fast, exact GRPO post-training for language models.",
+        help="Fast, exact GRPO post-training for language models.\n\n"
+        "Example: groupwise train examples/addition.toml",
         version=lambda: groupwise.__version__,
         help_format="plaintext",
     )
@@ -57,8 +61,12 @@ def run(arguments: Sequence[str]) -> int:
         app.command(family := App(name=name, help=text, help_format="plaintext"))
         for member in functions:
             family.command(member)
+    return app
+
+
+def run(arguments: Sequence[str]) -> int:
     try:
-        command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
+        command, bound, _ = application().parse_args(arguments, exit_on_error=False, print_error=False)
         return command(*bound.args, **bound.kwargs) or 0
     except (CycloptsError, UsageError) as error:
         return _fail(f"Error: {error}", 2)
@@ -74,9 +82,8 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    collect_less_often()
     status = run(sys.argv[1:])
-    from groupwise.threads import leave
-
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()

@@ -13,7 +13,7 @@ def create(
     /,
     *,
     weights: Flag = False,
-    optimiser: Flag = False,
+    optimiser: Annotated[Flag, Parameter(alias="--optimizer")] = False,
     add: Annotated[tuple[Path, ...], Parameter(negative=())] = (),
     leave_out: Annotated[tuple[str, ...], Parameter(negative=())] = (),
     allow_key_like: Flag = False,

@@ -81,6 +81,7 @@ def replay(
     import logging
 
     from groupwise.messages import Messages
+    from groupwise.replay.saved import without_bytecode
     from groupwise.runs.files import FORMAT_VERSION, next_numbered, write_json
     from groupwise.runs.run import Run
 
@@ -89,7 +90,7 @@ def replay(
         raise UsageError(
             "--checkpoint takes a whole step as it was graded, and so no --where or --allow-outside."
         )
-    with Messages().showing():
+    with Messages().showing(), without_bytecode():
         if checkpoint is None:
             from groupwise.replay.regrading import regrade
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from groupwise.config.explain import explain
 from groupwise.config.schema import Config, expand_shorthands
+from groupwise.decoding import decode
 from groupwise.errors import UsageError
 from groupwise.usercode import is_reference
 
@@ -26,15 +27,13 @@ _MAX_VALUES = 100_000
 
 def read_tables(path: Path) -> dict[str, Any]:
     try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decode(path.read_bytes(), str(path))
+    except OSError as error:
+        raise UsageError(f"Cannot read the config {path}: {error.strerror}.") from error
+    try:
         tables = (
             yaml.safe_load(text) if path.suffix.lower() in (".yaml", ".yml", ".json") else tomllib.loads(text)
         )
-    except OSError as error:
-        raise UsageError(f"Cannot read the config {path}: {error.strerror}.") from error
-    except UnicodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise UsageError(f"{path} is not valid: {' '.join(str(error).split())}") from error
     if not isinstance(tables, dict):

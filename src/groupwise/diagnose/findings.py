@@ -67,5 +67,5 @@ def in_words_of(trainer: str | None, advice: str) -> str:
     return advice.format(**words)
 
 
-def figure(value: float) -> str:
+def rounded(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"

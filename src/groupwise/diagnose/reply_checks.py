@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from groupwise.diagnose.findings import Finding, figure
+from groupwise.diagnose.findings import Finding, rounded
 from groupwise.diagnose.history import History, Series
 from groupwise.diagnose.trends import block_means, chance_of_rise, early, late, onset
 
@@ -28,7 +28,7 @@ def truncation(history: History) -> Iterator[Finding]:
     ):
         # A mean reaches a whole number again and again only at the limit.
         series, cut = length, length.values >= 0.97 * top
-        evidence = f"At the end, {length.name} stays at {figure(top)}, which must be the limit."
+        evidence = f"At the end, {length.name} stays at {rounded(top)}, which must be the limit."
         if late(cut).mean() < 0.6 or (length.values == top).sum() < 3:
             return
     else:
@@ -53,7 +53,7 @@ def length_change(history: History) -> Iterator[Finding]:
             "warning",
             length.name,
             step,
-            f"{length.name} fell from {figure(peak)} to {figure(end)} tokens.",
+            f"{length.name} fell from {rounded(peak)} to {rounded(end)} tokens.",
             "Read some replies. If a bare guess earns the reward, pay for the form that you want, or raise "
             "{kl}.",
         )
@@ -65,7 +65,7 @@ def length_change(history: History) -> Iterator[Finding]:
             "info" if pays else "warning",
             length.name,
             length.step(onset(length.values > np.sqrt(start * end))),
-            f"{length.name} grew from {figure(start)} to {figure(end)} "
+            f"{length.name} grew from {rounded(start)} to {rounded(end)} "
             f"tokens{', as the reward rose' * bool(pays)}.",
             "See that {tokens} leaves room. If the replies only repeat themselves, add a length penalty.",
         )
@@ -81,7 +81,7 @@ def entropy_collapse(history: History) -> Iterator[Finding]:
                 "warning",
                 entropy.name,
                 step,
-                f"{entropy.name} fell from {figure(peak)} to {figure(end)}, so the policy hardly explores.",
+                f"{entropy.name} fell from {rounded(peak)} to {rounded(end)}, so the policy hardly explores.",
                 "Unless the task is solved, lower {rate}, or raise {high} or {temperature}.",
             )
 

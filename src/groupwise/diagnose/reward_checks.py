@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from groupwise.diagnose.findings import Finding, Severity, figure
+from groupwise.diagnose.findings import Finding, Severity, rounded
 from groupwise.diagnose.history import History, Series
 from groupwise.diagnose.trends import early, late, onset
 from groupwise.diagnose.verdict import ENOUGH_STEPS
@@ -60,7 +60,7 @@ def saturated(history: History) -> Iterator[Finding]:
             "warning",
             reward.name,
             reward.step(onset(reward.values >= top - 0.06 * abs(top))),
-            f"{reward.name} is at {figure(late(reward.values).mean())}, and its best is {figure(top)}.",
+            f"{reward.name} is at {rounded(late(reward.values).mean())}, and its best is {rounded(top)}.",
             "There is little left to learn from these problems. Stop, or add harder ones.",
         )
 
@@ -78,7 +78,7 @@ def at_floor(history: History) -> Iterator[Finding]:
                 "critical" if is_stuck else "warning",
                 series.name,
                 series.step(onset(values - floor <= 2 * near)),
-                f"{series.name} ends at {figure(level)}, and was at its floor of {figure(floor)} in "
+                f"{series.name} ends at {rounded(level)}, and was at its floor of {rounded(floor)} in "
                 f"{hits:,} of {len(values):,} steps.",
                 f"Nearly every reply gets the worst score. {_EASIER}, or raise {{tokens}} if replies are "
                 "cut off.",
@@ -103,8 +103,8 @@ def sparse(history: History) -> Iterator[Finding]:
                 "warning",
                 series.name,
                 series.step(onset(values < 0.16)),
-                f"{series.name} went from {figure(early(series.values).mean())} to only "
-                f"{figure(late(series.values).mean())}, so most "
+                f"{series.name} went from {rounded(early(series.values).mean())} to only "
+                f"{rounded(late(series.values).mean())}, so most "
                 "groups have no right answer to learn from.",
                 f"{_EASIER}, or raise {{group}}.",
             )
@@ -133,7 +133,7 @@ def dead(history: History) -> Iterator[Finding]:
             severity,
             series.name,
             series.step(since),
-            f"{series.name} is {figure(values[-1])} in all of the last {len(values) - since:,} steps, so it "
+            f"{series.name} is {rounded(values[-1])} in all of the last {len(values) - since:,} steps, so it "
             "teaches nothing.",
             "Try it on a reply that should earn it. If it works, the model never gets there: show the form "
             "in the prompt, or pay for part of it."

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from groupwise.diagnose.findings import Finding, Severity, figure
+from groupwise.diagnose.findings import Finding, Severity, rounded
 from groupwise.diagnose.history import History, Series
 from groupwise.diagnose.trends import early, late, onset, tails
 
@@ -23,15 +23,15 @@ def kl_blowup(history: History) -> Iterator[Finding]:
     advice = "Lower {rate} or raise {kl}, and go back to a checkpoint from before it."
     if end >= _KL_TOO_FAR and end >= 5 * min(start, np.median(values[:3])):
         evidence = (
-            f"{kl.name} rose from {figure(start)} to {figure(end)}, with a peak of {figure(values.max())}."
+            f"{kl.name} rose from {rounded(start)} to {rounded(end)}, with a peak of {rounded(values.max())}."
         )
         yield Finding(
             "kl-blowup", "critical", kl.name, kl.step(onset(values > min(end / 4, 1))), evidence, advice
         )
     elif len(spikes) > 1 or (len(spikes) and values.max() > 100 * _KL_SPIKE):
         evidence = (
-            f"{kl.name} is usually {figure(np.median(values))}, but leapt {len(spikes):,} times, up to "
-            f"{figure(values.max())}."
+            f"{kl.name} is usually {rounded(np.median(values))}, but leapt {len(spikes):,} times, up to "
+            f"{rounded(values.max())}."
         )
         severity: Severity = "critical" if len(spikes) > max(2, len(values) / 100) else "warning"
         yield Finding("kl-blowup", severity, kl.name, kl.step(spikes[0]), evidence, "Lower {norm} or {rate}.")
@@ -62,9 +62,9 @@ def gradient_spikes(history: History) -> Iterator[Finding]:
             "warning",
             norm.name,
             norm.step(spikes[0]),
-            f"{norm.name} was usually {figure(usual)} at first and {figure(np.median(late(values)))} at the "
-            "end, "
-            f"but passed {figure(limit)} in {len(spikes):,} steps, up to {figure(values.max())}.",
+            f"{norm.name} was usually {rounded(usual)} at first and {rounded(np.median(late(values)))} at "
+            "the end, "
+            f"but passed {rounded(limit)} in {len(spikes):,} steps, up to {rounded(values.max())}.",
             "Lower {rate}, or {norm}. If KL rises with it, raise {kl}.",
         )
 
@@ -109,7 +109,7 @@ def sampler_mismatch(history: History) -> Iterator[Finding]:
                 "critical" if level > 6 * limit else "warning",
                 gap.name,
                 gap.step(onset(gap.values > limit)),
-                f"{gap.name} is {figure(level)}, where rounding explains up to {limit:g}.",
+                f"{gap.name} is {rounded(level)}, where rounding explains up to {limit:g}.",
                 "The sampler and the learner disagree. See that weights reach the sampler and that both "
                 "use one precision and temperature, or {correction}.",
             )
@@ -137,6 +137,6 @@ def zero_loss(history: History) -> Iterator[Finding]:
             "info",
             loss.name,
             loss.step(0),
-            f"{loss.name} is about 0, but {norm.name} is {figure(np.median(norm.values))}.",
+            f"{loss.name} is about 0, but {norm.name} is {rounded(np.median(norm.values))}.",
             "Nothing. On-policy, a group's advantages cancel in the loss, and not in its gradient.",
         )

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy.special import stdtr
 
-from groupwise.diagnose.findings import Finding, figure
+from groupwise.diagnose.findings import Finding, rounded
 from groupwise.diagnose.history import History, Series
 from groupwise.diagnose.trends import chance_of_rise, early, fall, late, leap, may_rise, onset
 from groupwise.figures import scores_by_problem
@@ -53,8 +53,8 @@ def _collapse(history: History, series: Series) -> Finding | None:
         "critical",
         series.name,
         series.step(began),
-        f"{series.name} fell from {figure(found.peak)}, around step {series.step(found.peak_index)}, to "
-        f"{figure(found.end)}.",
+        f"{series.name} fell from {rounded(found.peak)}, around step {series.step(found.peak_index)}, to "
+        f"{rounded(found.end)}.",
         "Go back to a checkpoint from before that, then lower {rate} or raise {kl}.",
     )
 
@@ -66,7 +66,7 @@ def _measured(history: History, series: Series, is_held_out: bool) -> tuple[floa
     if is_held_out and len(history.evaluations) > 1:
         (start, end), chance = series.values[[0, -1]].tolist(), _paired_chance(history)
     kind = "Held-out " * is_held_out
-    text = f"{kind}{series.name} went from {figure(start)} to {figure(end)} over {len(series):,} points"
+    text = f"{kind}{series.name} went from {rounded(start)} to {rounded(end)} over {len(series):,} points"
     matters = end - start >= _scale(history, series) / 10
     if chance < _CLEAR:
         return (

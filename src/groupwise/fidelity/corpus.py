@@ -12,12 +12,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from groupwise.episodes import Problem
+from groupwise.decoding import decode
+from groupwise.episodes import Problem, branches_of
 from groupwise.errors import UsageError
 from groupwise.model.chat import Chat
+from groupwise.runs.episode_table import turns_of
 from groupwise.runs.run import Run
 from groupwise.tasks.columns import CHAT_COLUMNS, COMPLETION_COLUMNS, PROMPT_COLUMNS, plain_name
-from groupwise.tasks.data.files import SUFFIXES, decode, read_file, refuse_other_formats
+from groupwise.tasks.data.files import SUFFIXES, read_file, refuse_other_formats
 from groupwise.tasks.prompts import read_prompt
 
 log = logging.getLogger(__name__)
@@ -111,10 +113,7 @@ def _rollout_tokens(run: Run, chat: Chat) -> Iterator[tuple[int, ...]]:
     """Each episode's last turn in its context, as the very ids that the run had."""
     is_checked = False
     for row in run.iter_rollouts():
-        contexts: list[tuple[int, ...]] = []
-        for turn in row["turns"]:
-            kept = () if turn["parent"] is None else contexts[turn["parent"]][: turn["parent_tokens"]]
-            contexts.append((*kept, *turn["prompt_ids"], *turn["completion_ids"]))
+        contexts = [branch.tokens for branch in branches_of(turns_of(row))]
         said = row["messages"][0]["content"].strip()[:40] if contexts else ""
         if said and not is_checked:
             if chat.decode(chat.encode_part(said)[1:-1]).strip() not in chat.decode(contexts[0]):

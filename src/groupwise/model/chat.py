@@ -12,6 +12,7 @@ from typing import Any
 import jinja2
 
 from groupwise.config.schema import ModelConfig, TaskConfig
+from groupwise.decoding import decode
 from groupwise.episodes import Message, Problem, Turn
 from groupwise.errors import UsageError, first_line
 from groupwise.model.tools import ToolFormat, Tools
@@ -29,7 +30,7 @@ def _template_text(setting: str) -> str:
     if "{{" in setting or "{%" in setting:
         return setting
     try:
-        return Path(setting).read_text(encoding="utf-8-sig")
+        return decode(Path(setting).read_bytes(), setting)
     except (OSError, ValueError) as error:
         raise UsageError(f"model.chat_template is neither a template nor a readable file: {error}") from error
 

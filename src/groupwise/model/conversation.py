@@ -31,6 +31,7 @@ class Exchange:
     reply: ChatReply | None = None
     whole_reply: Message | None = None  # with its reasoning in its text, as graders expect it
     spelt: str = ""  # the sampled ids as text, special tokens too
+    stop: str = ""  # the stop token that `spelt` ends with
 
     @property
     def all_ids(self) -> tuple[int, ...]:
@@ -87,11 +88,9 @@ class Conversation:
 
         It may have spaced or spelt the reply in its own way, which is no reason to give up the ids.
         """
-        assert earlier.turn
         assert earlier.reply
-        ids, reply, chat = earlier.turn.completion_ids, earlier.reply, self._chat
-        stop = chat.decode(ids[-1:], True) if ids[-1] in chat.stop_ids else ""
-        body = chat.decode(ids[:-1] if stop else ids, True)
+        reply, chat, stop = earlier.reply, self._chat, earlier.stop
+        body = earlier.spelt.removesuffix(stop)
         # The policy can spell an end mark out in ordinary tokens.
         spelt = len(chat.stop_marks.findall(reply.message["content"]))
         marks = chat.stop_marks.finditer(text)
@@ -112,13 +111,14 @@ class Conversation:
     def answer(self, exchange: Exchange, turn: Turn, text: str, truncated: bool) -> ChatReply:
         """`text` is the reply as the sampler decoded it."""
         chat, calls, error = self._chat, list[dict[str, object]](), None
-        exchange.spelt = chat.decode(turn.completion_ids, True)
+        ids = turn.completion_ids
+        exchange.spelt = chat.decode(ids, True)
+        exchange.stop = chat.decode(ids[-1:], True) if ids[-1] in chat.stop_ids else ""
         is_inside = opens_reasoning(exchange.text)
         reasoning, content = split_reasoning(text, is_inside)
         thought = "<think>" * is_inside + text[: len(text) - len(content)]
         if exchange.tools:  # the marks around a call may be special tokens, which `text` lacks
-            ids = turn.completion_ids
-            spelt = chat.decode(ids[:-1] if ids[-1] in chat.stop_ids else ids, True)
+            spelt = exchange.spelt.removesuffix(exchange.stop)
             said, found, error = chat.tools.read(
                 split_reasoning(spelt, is_inside)[1], exchange.tools, exchange.text
             )

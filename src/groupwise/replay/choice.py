@@ -12,7 +12,6 @@ from groupwise.config.schema import Config
 from groupwise.errors import UsageError
 from groupwise.replay.saved import inside, kept_function
 from groupwise.rewards import gym
-from groupwise.rewards.judge import Judge
 from groupwise.rewards.selection import Rewards, select_rewards
 from groupwise.runs.changes import serious
 from groupwise.runs.run import Run
@@ -117,9 +116,9 @@ class Choice:
                 accepted[-1],
             )
         for reward in rewards.evaluation:
-            if isinstance(reward.function, Judge) and not allow_outside:
+            if reward.judge and not allow_outside:
                 kept[reward.name] = "it asks an outside model, which may cost money. Pass --allow-outside"
-            elif isinstance(judge := reward.function, Judge):
+            elif judge := reward.judge:
                 name, table = judge.settings.model, config.outside[judge.settings.model]
                 key = f", with the key in {table.api_key_env}" * bool(
                     api_key(table.api_key_env, f"outside.{name}.api_key_env")

@@ -16,7 +16,6 @@ from groupwise.errors import RunError, UsageError, suggest
 from groupwise.objective.advantages import with_advantages
 from groupwise.replay.choice import Choice
 from groupwise.replay.saved import groups_of
-from groupwise.rewards.judge import Judge
 from groupwise.rewards.reward import Reward, TrainerState
 from groupwise.rollout.assignment import Conditions
 from groupwise.rollout.dispatch import Dispatcher
@@ -97,7 +96,7 @@ class Regrading:
         staying = [
             reward.name
             for reward in rewards
-            if reward.name in self._choice.kept or (isinstance(reward.function, Judge) and not is_selected)
+            if reward.name in self._choice.kept or (reward.judge and not is_selected)
         ]
         scores = {name: episode.rewards.get(name) for name in staying}
         if episode.played in (None, "censored"):

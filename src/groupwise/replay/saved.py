@@ -1,16 +1,16 @@
 """A run's saved episodes and code, as objects again."""
 
-import logging
+import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from groupwise.episodes import Episode, Group, Problem, Turn
+from groupwise.episodes import Episode, Group, Problem
 from groupwise.errors import UsageError
+from groupwise.runs.episode_table import turns_of
 from groupwise.runs.run import Run
-
-log = logging.getLogger(__name__)
 
 
 def inside(run: Run, relative: str) -> Path:
@@ -21,6 +21,16 @@ def inside(run: Run, relative: str) -> Path:
     return path
 
 
+@contextmanager
+def without_bytecode() -> Iterator[None]:
+    """Importing a run's copy of the code must leave the run as it is."""
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = before
+
+
 def kept_function(run: Run, key: str) -> str | None:
     """A reference to the run's own copy of a function, if that can be loaded by itself."""
     kept = run.record.get("inputs", {}).get(key, {})
@@ -28,10 +38,6 @@ def kept_function(run: Run, key: str) -> str | None:
 
 
 def _episode(row: Mapping[str, Any], run: Run) -> Episode:
-    turns = (
-        Turn(**turn | {key: tuple(turn[key]) for key in ("prompt_ids", "completion_ids", "logprobs")})
-        for turn in row["turns"]
-    )
     stored = (
         "outcome",
         "reason",
@@ -46,7 +52,7 @@ def _episode(row: Mapping[str, Any], run: Run) -> Episode:
     return Episode(
         Problem(row["problem_id"], row["prompt"], row["problem"]),
         row["sample"],
-        tuple(turns),
+        turns_of(row),
         tuple(row["messages"]),
         returned=tuple(row["returned"]),
         folder=inside(run, row["folder"]) if row["folder"] else None,

@@ -16,6 +16,7 @@ from pydantic import NonNegativeInt, PositiveFloat
 from groupwise.config.explain import validated
 from groupwise.config.loading import is_rubric_file
 from groupwise.config.schema import Config, Table, Text, Texts
+from groupwise.decoding import decode
 from groupwise.episodes import ChatReply, Episode, Message
 from groupwise.errors import UsageError, suggest
 from groupwise.rewards.answers.reasoning import split_reasoning
@@ -127,10 +128,7 @@ class Judge:
         if not is_rubric_file(settings.rubric):
             return cls(settings, settings.rubric)
         try:
-            raw = Path(settings.rubric).read_bytes()
-            return cls(
-                settings, raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-            )
+            return cls(settings, decode(Path(settings.rubric).read_bytes(), settings.rubric))
         except (OSError, ValueError) as error:
             raise UsageError(
                 f"rewards.{name}.rubric: cannot read {settings.rubric} as UTF-8 text: {error}"

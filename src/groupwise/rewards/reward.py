@@ -100,14 +100,19 @@ class Reward:
         return named, any(item.kind is item.VAR_KEYWORD for item in listed)
 
     @property
+    def judge(self) -> Judge | None:
+        """A judge is asked about each episode, and not called by TRL's convention."""
+        return self.function if isinstance(self.function, Judge) else None
+
+    @property
     def is_built_in(self) -> bool:
         module = getattr(getattr(self.function, "func", self.function), "__module__", None)
         return str(module).startswith("groupwise.")
 
     def checked(self, columns: Collection[str]) -> Self:
         """Refuse a function that the data and the config cannot feed. Users' functions are not called."""
-        if isinstance(self.function, Judge):
-            self.function.check_columns(self.name, columns)
+        if self.judge:
+            self.judge.check_columns(self.name, columns)
             return self
         named, takes_any = self._signature
         offered = [*_PROVIDED, *columns, *self.parameters]

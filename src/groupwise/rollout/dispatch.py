@@ -11,7 +11,6 @@ from groupwise.clock import Clock
 from groupwise.config.schema import Config
 from groupwise.episodes import Group
 from groupwise.outside.models import Outside
-from groupwise.rewards.judge import Judge
 from groupwise.rollout.assignment import Assignment, Attempt, Conditions
 from groupwise.rollout.calls import Caller, Inbox
 from groupwise.rollout.grading import Grading
@@ -106,7 +105,7 @@ class Dispatcher:
         # Judges start now, so that they do not wait for a grading thread.
         rulings = {
             (reward.name, episode.sample): request_ruling(
-                reward.function,
+                reward.judge,
                 episode,
                 Attempt(assignment, conditions, episode.sample),
                 Clock(timeout),
@@ -114,7 +113,7 @@ class Dispatcher:
                 self._watchdog,
             )
             for reward in conditions.rewards
-            if isinstance(reward.function, Judge)
+            if reward.judge
             for episode in group.scored
             if reward.name not in episode.rewards
         }

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from groupwise.clock import Clock
 from groupwise.episodes import Episode, Group
 from groupwise.errors import first_line
-from groupwise.rewards.judge import Judge, Ruling
+from groupwise.rewards.judge import Ruling
 from groupwise.rewards.reward import OWN_SCORE, Notes, Reward, TrainerState
 from groupwise.rollout.calls import Caller
 from groupwise.rollout.censoring import bug_report, censor_reason, main_cause
@@ -74,7 +74,7 @@ class Grading:
         return replace(episode, extra={**episode.extra, f"{name}/verdict": ruling.verdict}), ruling.score
 
     def _apply(self, reward: Reward, episodes: Sequence[Episode]) -> list[Episode]:
-        if isinstance(reward.function, Judge):
+        if reward.judge:
             results = together = [self._judged(reward.name, episode) for episode in episodes]
         else:
             results = together = self._call(reward, episodes)

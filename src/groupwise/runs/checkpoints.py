@@ -60,7 +60,7 @@ def _verified(folder: Path) -> Checkpoint:
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         raise ValueError(f"{STATE} cannot be read") from None
     if version > FORMAT_VERSION:
-        raise UsageError(f"{folder} has format version {version}, which needs a newer groupwise.")
+        raise UsageError(f"{folder} has format version {version}. Upgrade groupwise.")
     for name, expected in hashes.items():
         if not (folder / name).is_file() or file_hash(folder / name) != expected:
             raise ValueError(f"{name} is missing or has changed")

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from groupwise.episodes import Episode, Group, Message
+from groupwise.episodes import Episode, Group, Message, Turn
 from groupwise.errors import UsageError, first_line
 from groupwise.runs.files import atomically, storable, to_json
 
@@ -123,3 +123,8 @@ def read_episodes(path: Path, columns: Sequence[str] | None = None) -> list[dict
         for message in row.get("messages", ()):
             message.update(json.loads(message.pop("extra") or "{}"))
     return rows
+
+
+def turns_of(row: Mapping[str, Any]) -> tuple[Turn, ...]:
+    sequences = "prompt_ids", "completion_ids", "logprobs"
+    return tuple(Turn(**turn | {key: tuple(turn[key]) for key in sequences}) for turn in row["turns"])

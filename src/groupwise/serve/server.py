@@ -15,10 +15,10 @@ from groupwise.endpoint import answers, http
 from groupwise.endpoint.bodies import ApiError, Body, ChatBody, CompletionBody, Generation
 from groupwise.errors import UsageError
 from groupwise.interrupts import Interrupts
+from groupwise.program import allow_open_files
 from groupwise.serve import openai_routes, updates
 from groupwise.serve.engine import Engine
 from groupwise.serve.generation import on_engine
-from groupwise.threads import allow_open_files
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-WORKER_MODULE = "groupwise.study.worker"
+WORKER_MODULE = "groupwise.study"
 FAILURE_MARK = "The run has ended early: "
 
 

@@ -1,4 +1,4 @@
-"""The process of one run of a study: `python -m groupwise.study.worker FOLDER RUN WORKER`."""
+"""The process of one run of a study: it may start torchrun in its place."""
 
 import os
 import signal
@@ -14,12 +14,12 @@ import torch
 from groupwise import launcher
 from groupwise.config.study import Worker
 from groupwise.errors import RunError, UsageError
+from groupwise.program import leave
 from groupwise.runs.folder import wait_until_free
 from groupwise.study.plan import StudyPlan
 from groupwise.study.planning import departures
 from groupwise.study.processes import FAILURE_MARK, WORKER_MODULE
 from groupwise.terminal import printable
-from groupwise.threads import leave
 from groupwise.training.api import launch
 from groupwise.training.request import Request
 from groupwise.training.shard import follow
@@ -45,7 +45,7 @@ def _processes(worker: Worker, device: str) -> int:
     return worker.processes or gpus
 
 
-def main(folder: Path, name: str, worker: Worker) -> None:
+def work(folder: Path, name: str, worker: Worker) -> None:
     if launcher.is_follower():
         follow()
         return
@@ -57,7 +57,7 @@ def main(folder: Path, name: str, worker: Worker) -> None:
         torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
         os.execv(sys.executable, [sys.executable, *torchrun, "-m", WORKER_MODULE, *sys.argv[1:]])
     if worker.base_url:
-        config["sampler"] = config["sampler"] | {"base_url": worker.base_url}
+        config["sampler"] = config.get("sampler", {}) | {"base_url": worker.base_url}
     threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(max(1, plan.threads // launcher.world_size()))
     wait_until_free(plan.run_folder(cell))  # the run of a study that was killed may still be saving
@@ -70,7 +70,3 @@ def main(folder: Path, name: str, worker: Worker) -> None:
     if run.status != "completed":
         _fail(run.record["error"] or "Interrupted.")
     leave(None)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], Worker.model_validate_json(sys.argv[3]))

@@ -98,9 +98,9 @@ def _in_rewards(runner: Runner, sample: Episode, conditions: Conditions) -> Iter
         for fault in (_HANG, _CRASH)
     ]
     faulty += [
-        (_CUT_OFF, replace(reward, function=_CutOffJudge(reward.function.settings, reward.function.rubric)))
+        (_CUT_OFF, replace(reward, function=_CutOffJudge(reward.judge.settings, reward.judge.rubric)))
         for reward in conditions.rewards
-        if isinstance(reward.function, Judge)
+        if reward.judge
     ]
     for fault, reward in faulty:
         changed = replace(conditions, phase="canary", rewards=[reward], timeout=_SECONDS[fault])

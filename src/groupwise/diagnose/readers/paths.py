@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from groupwise.decoding import decode
 from groupwise.diagnose.collector import Collector
 from groupwise.diagnose.history import History, Series
 from groupwise.diagnose.names import Names
@@ -17,7 +18,7 @@ from groupwise.diagnose.readers.json_logs import read_json_log
 from groupwise.errors import UsageError, suggest
 from groupwise.runs.checkpoints import by_step
 from groupwise.runs.run import Run
-from groupwise.tasks.data.files import decode, refuse_other_formats
+from groupwise.tasks.data.files import refuse_other_formats
 
 MAX_BYTES = 512 << 20
 

@@ -21,6 +21,15 @@ from groupwise.terminal import excerpt
 _QUICK_SECONDS = 30
 _PASSING = (408, 429, 502, 503, 504)
 _UNMEASURED = -9999.0  # how vLLM spells minus infinity
+# What a request leaves out would come from the model's generation config.
+WHOLE_DISTRIBUTION = {
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
 
 
 class LostError(ConnectionError):

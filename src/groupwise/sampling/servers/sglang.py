@@ -8,16 +8,7 @@ import httpx
 
 from groupwise.errors import UsageError
 from groupwise.sampling.sampler import Request
-from groupwise.sampling.servers.api import Answer, LostError, ServerApi, measured, seed_of
-
-_WHOLE_DISTRIBUTION = {
-    "top_p": 1.0,
-    "top_k": -1,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-}
+from groupwise.sampling.servers.api import WHOLE_DISTRIBUTION, Answer, LostError, ServerApi, measured, seed_of
 
 
 class Sglang(ServerApi):
@@ -30,7 +21,7 @@ class Sglang(ServerApi):
     def _body(self, tokens: Sequence[int], **sampling: Any) -> dict[str, Any]:
         body = {
             "input_ids": list(tokens),
-            "sampling_params": _WHOLE_DISTRIBUTION | sampling,
+            "sampling_params": WHOLE_DISTRIBUTION | sampling,
             "return_logprob": True,
         }
         return body | ({"lora_path": self._adapter} if self._adapter else {})

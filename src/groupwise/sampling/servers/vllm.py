@@ -7,19 +7,9 @@ from typing import Any
 
 from groupwise.errors import RunError
 from groupwise.sampling.sampler import Request
-from groupwise.sampling.servers.api import Answer, LostError, ServerApi, measured, seed_of
+from groupwise.sampling.servers.api import WHOLE_DISTRIBUTION, Answer, LostError, ServerApi, measured, seed_of
 
 _RESET_TRIES, _RESET_SECONDS = 20, 0.25
-# Whatever is left out comes from the model's generation config.
-_WHOLE_DISTRIBUTION = {
-    "n": 1,
-    "top_p": 1.0,
-    "top_k": -1,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-}
 
 
 class Vllm(ServerApi):
@@ -38,7 +28,7 @@ class Vllm(ServerApi):
             self._model, self._is_ours = card["id"], card.get("owned_by") == "groupwise"
 
     def _body(self, tokens: Sequence[int], max_tokens: int, temperature: float) -> dict[str, Any]:
-        return _WHOLE_DISTRIBUTION | {
+        return WHOLE_DISTRIBUTION | {
             "model": self._adapter or self._model,
             "prompt": list(tokens),
             "max_tokens": max_tokens,

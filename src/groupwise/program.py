@@ -1,0 +1,40 @@
+"""Settings of the whole process, and its end."""
+
+import atexit
+import gc
+import os
+import sys
+import threading
+from contextlib import suppress
+from typing import NoReturn
+
+_EXIT_SECONDS = 2.0
+
+
+def collect_less_often() -> None:
+    """Importing torch makes many lasting objects, which by default are searched again and again."""
+    gc.set_threshold(50_000)
+
+
+def allow_open_files() -> None:
+    """An event loop takes three and a request one, and macOS starts a process with a limit of 256."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 < soft < (wanted := 10240 if hard < 0 else min(hard, 10240)):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def leave(status: int | str | None) -> NoReturn:
+    """End the program, even though Python waits for any executor in which abandoned code is stuck."""
+    past_threads = threading.Event()
+    atexit.register(gc.freeze)  # a last collection over torch's objects would take a second
+    atexit.register(past_threads.set)  # these run once the threads are joined, the newest first
+
+    def insist() -> None:
+        if not past_threads.wait(_EXIT_SECONDS):
+            os._exit(status if isinstance(status, int) else int(bool(status)))
+
+    threading.Thread(target=insist, daemon=True).start()
+    sys.exit(status)
