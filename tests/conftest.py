@@ -9,9 +9,12 @@ import torch
 
 from groupwise import cli
 from groupwise.config.loading import load_config
+from groupwise.program import collect_less_often
 from tests import tiny, toy
 from tests.engines import engine_serving
 from tests.server import serving
+
+collect_less_often()
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,8 @@ from groupwise.serve.engine import Engine
 from groupwise.serve.generation import Drawing, on_engine
 from groupwise.serve.server import Routes
 
+_LOADING = threading.Lock()
+
 
 @dataclass
 class Served:
@@ -76,6 +78,16 @@ def sglang_application(engine):
     )
 
 
+def _in_turn(load):
+    """transformers patches its classes while it loads a model, which two threads must not do at once."""
+
+    def locked(*arguments):
+        with _LOADING:
+            load(*arguments)
+
+    return locked
+
+
 def _run(engine):
     with suppress(SystemExit):
         engine.run()
@@ -88,6 +100,7 @@ def _stop():
 @contextmanager
 def engine_serving(model, root=None, key=None, kind="vllm", dtype="auto"):
     engine = Engine(ModelConfig(name=str(model), device="cpu", dtype=dtype))
+    engine.load_model, engine.load_adapter = _in_turn(engine.load_model), _in_turn(engine.load_adapter)
     threading.Thread(target=_run, args=[engine], daemon=True).start()
     with closing(http.Listener("127.0.0.1", 0)) as listener:
         listener.start(

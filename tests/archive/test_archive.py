@@ -1,11 +1,9 @@
 import hashlib
 import io
 import json
-import os
 import shutil
 import signal
 import subprocess
-import sys
 import tarfile
 from pathlib import Path
 
@@ -15,8 +13,8 @@ import zstandard
 
 from groupwise.archive.inventory import Inventory, Member
 from groupwise.runs.folder import locked
+from tests.forks import sabotaged
 from tests.toy import ROWS, train
-from tests.training.test_resume import SABOTEUR
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -213,9 +211,8 @@ def test_a_live_run_a_used_folder_and_one_inside_the_run_are_refused(run, comman
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_an_interrupted_archive_leaves_nothing_that_looks_complete(run, command, number):
-    environment = os.environ | {"SABOTAGE": f"groupwise.archive.creating - _write_part 3 {number:d}"}
-    assert subprocess.run(
-        [sys.executable, "-c", SABOTEUR, "archive", "create", run, "a"], env=environment, capture_output=True
+    assert sabotaged(
+        "groupwise.archive.creating - _write_part 3", number, "archive", "create", run, "a"
     ).returncode
     assert (Path("a").exists(), list(Path().rglob("SHA256SUMS")), Path(".a.partial").exists()) == (
         False,

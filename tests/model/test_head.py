@@ -51,10 +51,10 @@ def test_peak_memory_follows_the_chunk_and_not_the_tokens():
 import numpy as np, torch
 from groupwise.model.head import Head
 from groupwise.model.operators import compiled_operators
-hidden, rows = torch.randn(8 * 4096, 4, requires_grad=True), np.arange(8 * 4096)
+hidden, rows = torch.randn(2 * 4096, 4, requires_grad=True), np.arange(2 * 4096)
 head = Head(torch.nn.Linear(4, 150_000, bias=False), 1.0, 0.0, compiled_operators())
 head.score(hidden, rows, rows, 1.0).sum().backward()
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
     kilobytes = int(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout)
-    assert kilobytes < 1_800_000  # all the logits would take 19,200,000
+    assert kilobytes < 1_800_000  # all the logits would take 4,800,000

@@ -137,7 +137,7 @@ def test_a_cancelled_request_frees_its_slots():
 
 
 def finish(tokens, max_tokens, *stop):
-    reply = Reply(Request((1,), max_tokens, 1.0, 0, 0, stop), VOCABULARY)
+    reply = Reply(Request((1,), max_tokens, 1.0, 0, 0, stop), VOCABULARY, 0)
     for token in tokens:
         if not reply.future.done():
             reply.add(token, -1.0, 0.0)

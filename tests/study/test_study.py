@@ -14,9 +14,10 @@ import psutil
 import pytest
 
 from groupwise import Run, cli
+from groupwise.study import cluster
 from groupwise.study.conduct import publish
 from groupwise.study.plan import StudyPlan
-from tests import toy
+from tests import forks, toy
 from tests.toy import evidence, wait_for
 
 CODE = f"""{inspect.getsource(toy.vowels)}
@@ -66,6 +67,7 @@ def finished(tmp_path_factory, model_folder):
         assert len(runs) == 2
         assert json.loads(Path("o/summary.json").read_text())["partial"]
         patch.delenv("PAUSE")
+        patch.setattr(cluster, "LocalProcess", forks.StudyProcess)
         with contextlib.redirect_stdout(io.StringIO()) as out:
             assert cli.run(["study", "s.toml"]) == 0
     return folder, out.getvalue()
@@ -77,7 +79,8 @@ def entry(finished):
 
 
 @pytest.fixture
-def copy(finished):
+def copy(finished, monkeypatch):
+    monkeypatch.setattr(cluster, "LocalProcess", forks.StudyProcess)
     shutil.copytree(finished[0], ".", dirs_exist_ok=True)
 
 
@@ -250,7 +253,8 @@ def test_a_study_on_ray_has_the_results_of_a_local_one(copy, tmp_path):
         assert evidence(Run(f"elsewhere/runs/{name}")) == evidence(Run(f"o/runs/{name}"))
 
 
-def test_a_worker_may_have_several_ranks_and_its_own_server(copy, command, served):
+def test_a_worker_may_have_several_ranks_and_its_own_server(finished, command, served):
+    shutil.copytree(finished[0], ".", dirs_exist_ok=True)
     worker = f'{{ processes = 2, base_url = "{served().url}" }}'
     assert command("study", "s.toml", *ONE_ARM, "study.seeds=[1]", f"study.workers=[{worker}]")[0] == 0
     ours, alone = (Run(f"{out}/runs/words-ppo-s1") for out in ("elsewhere", "o"))

@@ -17,7 +17,7 @@ import transformers
 import groupwise
 from groupwise import Run, RunError, UsageError
 from groupwise.runs import checkpoints
-from tests import tiny
+from tests import forks, tiny
 from tests.toy import ROWS, evidence, train, vowels, wait_for
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -37,33 +37,10 @@ LONG = [
     "eval.every=6",
     "eval.problems=2",
 ]
-# Sends its process a signal at the nth call of a function, which may be deep inside a save.
-SABOTEUR = """
-import importlib, os, sys
-from groupwise.cli import main
-home, owner, name, nth, number = os.environ["SABOTAGE"].split()
-target = importlib.import_module(home)
-target = target if owner == "-" else getattr(target, owner)
-real, calls = getattr(target, name), []
-def counted(*arguments, **options):
-    calls.append(0)
-    if len(calls) == int(nth):
-        os.kill(os.getpid(), int(number))
-    return real(*arguments, **options)
-setattr(target, name, counted)
-main()
-"""
 
 
 def sabotaged(place, number, *arguments):
-    command = [sys.executable, "-c", SABOTEUR, "train", "c.toml", *arguments]
-    return subprocess.run(
-        command,
-        env=os.environ | {"SABOTAGE": f"{place} {number:d}"},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+    return forks.sabotaged(place, number, "train", "c.toml", *arguments)
 
 
 def steps_saved(folder="o"):
@@ -94,7 +71,7 @@ def test_a_run_that_is_killed_again_and_again_equals_the_unbroken_one(command):
 @pytest.mark.parametrize(
     ("number", "place", "saved"),
     [
-        (signal.SIGINT, "groupwise.sampling.engine LocalSampler publish 3", [6]),
+        (signal.SIGINT, "groupwise.sampling.engine LocalSampler publish 5", [6]),
         (
             signal.SIGTERM,
             "groupwise.training.optimiser Optimiser step 6",
@@ -111,7 +88,7 @@ def test_a_signal_saves_the_last_boundary_if_its_weights_are_still_there(command
     settings = "train.steps=8", "train.updates_per_batch=2", "model.lora.rank=2", "objective.kl=0.1"
     result = sabotaged(place, number, *settings)
     assert (result.returncode, Run("o").status, steps_saved()) == (1, "interrupted", saved)
-    assert "Traceback" not in result.stderr
+    assert "Traceback" not in result.output
     assert (
         command("train", "c.toml", *settings, "--resume")[0]
         == command("train", "c.toml", *settings, "out=unbroken")[0]
