@@ -1,13 +1,16 @@
 """Runs that the tests make both alone and under torchrun: `-m tests.rank_jobs FOLDER SERVER`."""
 
 import os
+import signal
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import groupwise
 from groupwise.config.loading import load_config
 from groupwise.training import session
+from groupwise.training.shard import Shard
 from tests import toy
 
 
@@ -66,11 +69,32 @@ def work(name, models, out, *overrides):
     return trainer(load_config(base, [*own, *overrides]), resume=True)
 
 
+def interrupted(folder):
+    """Ctrl-C reaches every rank in the middle of the second batch's backward pass."""
+    real = Shard.backward_round
+
+    def backward_round(*arguments):
+        if (folder / "interrupted/moe/rollouts/batch-000001.parquet").exists():
+            os.kill(os.getpid(), signal.SIGINT)
+        return real(*arguments)
+
+    with patch.object(Shard, "backward_round", backward_round):
+        work(
+            "moe",
+            folder,
+            folder / "interrupted",
+            "train.steps=6",
+            "train.updates_per_batch=2",
+            "rollout.group_size=8",
+        )
+
+
 if __name__ == "__main__":
     session.leave_report = lambda _: None
     folder = Path(sys.argv[1])
     for job in JOBS:
         assert work(job, folder, folder / "two").status == "completed"
+    interrupted(folder)
     try:
         work("uneven", folder, folder / "two", "train.steps=1")
     except (groupwise.UsageError, groupwise.RunError) as error:

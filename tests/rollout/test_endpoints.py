@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from contextlib import suppress
 from statistics import fmean
 
 import httpx
@@ -82,3 +83,19 @@ def test_an_agent_that_falls_over_the_turn_limit_is_truncated_and_no_bug(configu
 
     run = toy.play(configure("train.steps=1", "eval.problems=0", "rollout.max_turns=2"), episode)
     assert {(row["outcome"], len(row["turns"])) for row in run.rollouts} == {("truncated", 2)}
+
+
+def test_a_samplers_failure_censors_the_episode_whatever_the_agent_makes_of_it(configure, served):
+    server = served()
+    submit = server.engine.submit
+    server.engine.submit = lambda requests, model: 1 / 0 if requests[0].stop else submit(requests, model)
+
+    async def episode(problem, rollout):
+        with suppress(openai.APIError):
+            messages, stop = [{"role": "user", "content": "x"}], None if rollout.sample else "x"
+            client_of(rollout).chat.completions.create(model="m", messages=messages, stop=stop)
+        return 0.0
+
+    settings = "train.steps=1", "eval.problems=0", "rollout.prompts=1", f"sampler.base_url={server.url}"
+    run = toy.play(configure(*settings), episode)
+    assert [row["reason"] for row in run.rollouts] == ["infrastructure", None, None, None]

@@ -12,6 +12,7 @@ from statistics import fmean
 import pytest
 
 from groupwise import Run, RunError, UsageError
+from groupwise.endpoint.bodies import ApiError
 from groupwise.sampling.servers.probe import ProbeWatch
 from groupwise.serve import generation
 from groupwise.serve.server import Routes
@@ -109,7 +110,7 @@ def test_small_steps_that_rounding_hides_add_up_to_a_verdict():
 @pytest.mark.parametrize("lora", ["false", "true"])
 def test_a_restart_between_two_requests_is_noticed(configure, served, monkeypatch, capsys, lora):
     async def no_labels(*_):
-        raise LookupError
+        raise ApiError(404, "Not Found")
 
     monkeypatch.setattr(Routes, "_set_label", no_labels)  # as older vLLM releases
     server, restarts, turn = served(), [], threading.Lock()
@@ -230,13 +231,14 @@ def test_servers_that_stay_away_end_the_run(configure, served):
         toy.train(configure(on(server), "sampler.restart_seconds=0.5"), on_step=break_down)
 
 
-def test_a_run_goes_on_while_one_of_two_servers_is_away(configure, served):
+@pytest.mark.parametrize("broken", ["submit", "load_model"])
+def test_a_run_goes_on_while_one_of_two_servers_is_away(configure, served, broken):
     servers = served(), served()
 
     def fail(*_):
         raise RunError("gone")
 
     run = toy.train(
-        configure(on(*servers), "train.steps=3"), on_step=lambda _: setattr(servers[0].engine, "submit", fail)
+        configure(on(*servers), "train.steps=3"), on_step=lambda _: setattr(servers[0].engine, broken, fail)
     )
     assert drawn(run) == drawn(toy.train(configure("train.steps=3")))

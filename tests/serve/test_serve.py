@@ -7,6 +7,7 @@ import numpy as np
 import openai
 import pytest
 import torch
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from safetensors.torch import load_file, save_file
 
 from groupwise.model.nucleus import Nucleus
@@ -85,6 +86,33 @@ def test_a_long_stream_comes_in_pieces(client):
     pieces = [chunk.choices[0].text for chunk in client.completions.create(**asked, stream=True)]
     assert len(pieces) > 10
     assert "".join(pieces) == client.completions.create(**asked).choices[0].text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_tool_call_reaches_the_client_and_can_be_sent_back(served, monkeypatch, stream):
+    server = served(root=None)
+    client = openai.OpenAI(base_url=server.url, api_key="none", max_retries=0)
+    # A random model calls no tool, so whatever it draws is spelt as a call.
+    call = '<tool_call>{"name": "add", "arguments": {"a": 2}}</tool_call>'
+    monkeypatch.setattr(server.engine.chat, "decode", lambda ids, special=False: call * (len(ids) > 1))
+    parameters = {"type": "object", "properties": {"a": {"type": "integer"}}}
+    asked = {
+        "model": "m",
+        "max_tokens": 3,
+        "seed": 1,
+        "tools": [{"type": "function", "function": {"name": "add", "parameters": parameters}}],
+    }
+    if stream:
+        state = ChatCompletionStreamState()
+        for chunk in client.chat.completions.create(messages=HELLO, stream=True, **asked):
+            state.handle_chunk(chunk)
+        message = state.current_completion_snapshot.choices[0].message
+    else:
+        message = client.chat.completions.create(messages=HELLO, **asked).choices[0].message
+    [made] = message.tool_calls
+    assert (made.function.name, json.loads(made.function.arguments)) == ("add", {"a": 2})
+    result = {"role": "tool", "tool_call_id": made.id, "content": "4"}
+    assert client.chat.completions.create(messages=[*HELLO, message, result], **asked).choices
 
 
 def test_64_clients_at_once_get_what_each_gets_alone(client):

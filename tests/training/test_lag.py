@@ -1,6 +1,7 @@
 import inspect
 import signal
 import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -100,3 +101,11 @@ def test_the_lag_can_be_raised_on_resume(configure):
     train(configure("out=o", "train.steps=3"))
     run = train(configure("out=o", *LAGGED, "train.steps=7"), resume=True, accept_changes=True)
     assert [row["policy_lag"] for row in run.metrics] == [0, 0, 0, 0, 1, 2, 2]
+
+
+@pytest.mark.parametrize("lora", ["false", "true"])
+def test_casting_the_weights_once_for_a_batch_changes_no_bit(configure, monkeypatch, lora):
+    config = configure(*LAGGED, "model.dtype=bfloat16", f"model.lora={lora}", "eval.every=2")
+    once = evidence(train(config))
+    monkeypatch.setattr("groupwise.model.weights.CastWeights.in_place", lambda _: nullcontext())
+    assert once == evidence(train(config))

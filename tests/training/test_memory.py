@@ -45,7 +45,7 @@ def estimate(command, project):
 
 
 def test_a_small_model_fits_a_24_gb_gpu(estimate):
-    status, shown, _ = estimate("0.6B", "--gpu-gb=24", "objective.kl=0.1")
+    status, shown, _ = estimate("0.6B", "--gpu-gb=24", "objective.kl=0.1", "model.device=cuda")
     assert status == 0
     assert 16 * 0.596e9 < json.loads(shown)["memory"]["bytes"] < 24e9
 

@@ -113,6 +113,11 @@ def test_what_two_ranks_saved_resumes_as_one_process_and_is_a_plain_model(place,
     assert not any(report.values())
 
 
+def test_an_interrupt_inside_an_order_saves_the_last_boundary(place):
+    run = Run(place / "interrupted/moe")
+    assert (run.status, len(run.metrics), (run.folder / "checkpoint-2").is_dir()) == ("interrupted", 2, True)
+
+
 def test_a_mistake_on_rank_0_reaches_every_rank(place):
     assert {path.read_text() for path in place.glob("refused-*")} == {"UsageError", "RunError"}
 

@@ -98,7 +98,9 @@ def check(
 
     folder = run and Run(run).folder
     with Messages().showing() as messages, side_folder(folder, "checks", "files") as files:
-        request = Request.read("train", load_config(config, overrides))
+        request = Request.read(
+            "train", load_config(config, [*overrides, *["model.device=cpu"] * bool(gpu_gb)])
+        )
 
         from groupwise.training import check as checking
         from groupwise.training.inputs import Inputs

@@ -118,3 +118,37 @@ class Snapshot:
     def leave(self) -> None:
         for parameter, live, _ in self._places:
             parameter.data = live
+
+
+class CastWeights:
+    """The linear layers' present weights in the precision of the arithmetic.
+
+    Autocast would make the same copies again for every decoded token.
+    """
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+        tied = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+        weights = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
+        self._pairs = [
+            (weight, weight.data.to(dtype))
+            for weight in weights
+            if id(weight) not in tied and weight.dtype != dtype
+        ]
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        before = [weight.data for weight, _ in self._pairs]
+        try:
+            for weight, cast in self._pairs:
+                weight.data = cast
+            yield
+        finally:
+            self._put_back(before)
+
+    def _put_back(self, values: list[Tensor]) -> None:
+        try:
+            for (weight, _), value in zip(self._pairs, values, strict=True):
+                weight.data = value
+        except KeyboardInterrupt:  # a checkpoint is about to save them; there is never a second one
+            self._put_back(values)
+            raise

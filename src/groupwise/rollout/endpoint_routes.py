@@ -28,6 +28,9 @@ async def _choice(door: Door, body: ChatBody, limit: int) -> tuple[Json, int, in
     except Truncated as refusal:
         door.refusal = refusal
         raise ApiError(400, f"The episode is at its limit: {refusal}.", "context_length_exceeded") from None
+    except ConnectionError as outage:
+        door.outage = outage
+        raise ApiError(424, f"The sampler failed, so the episode is censored: {outage}") from None
     except asyncio.CancelledError:
         raise _over() from None
     message = answers.chat_message(reply, answers.before_stop(reply.content, body.stop))

@@ -24,6 +24,7 @@ class Door:
     key: str
     chat: Chat
     refusal: Truncated | None = None  # the limit that a call ran into
+    outage: ConnectionError | None = None  # the sampler's failure at a call
 
 
 class Endpoints:

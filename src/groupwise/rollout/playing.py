@@ -57,6 +57,8 @@ def play_episode(services: Services, caller: Caller, attempt: Attempt, folder: P
     finally:
         play.end()
     episode = _episode(play)
+    if play.door and play.door.outage:  # whatever the agent made of that is no score of the policy
+        failure = play.door.outage
     if failure and play.door and play.door.refusal and censor_reason(main_cause(failure)) == "error":
         failure = play.door.refusal  # the agent fell over the HTTP error that stood for it
     if failure is None:

@@ -9,6 +9,7 @@ import torch
 from groupwise.model.backend import Backend
 from groupwise.model.device import enough_memory
 from groupwise.model.versions import Versions
+from groupwise.model.weights import CastWeights
 from groupwise.sampling.lane import Lane
 from groupwise.sampling.reply import Reply, Vocabulary
 from groupwise.sampling.sampler import Completion, Request
@@ -34,6 +35,7 @@ class LocalSampler:
         on_cpu = backend.device.place.type == "cpu"
         self._max_replies = max_replies or (_CPU_REPLIES if on_cpu else _ACCELERATOR_REPLIES)
         self._lanes: dict[int, Lane] = {}
+        self._cast: tuple[int, CastWeights] | None = None
         self.failure: Future[None] = Future()
         self.metrics: dict[str, float] = {}
         # Other threads only append to these.
@@ -57,7 +59,7 @@ class LocalSampler:
         self._lanes = {kept: lane for kept, lane in self._lanes.items() if kept in self._versions}
 
     def close(self) -> None:
-        self._lanes = {}
+        self._lanes, self._cast = {}, None
 
     def step(self) -> bool:
         """The oldest version goes first, because the learner needs its batch first."""
@@ -68,12 +70,21 @@ class LocalSampler:
                 enough_memory("sampling", "Lower rollout.prompts, rollout.max_tokens or rollout.max_lag."),
                 torch.no_grad(),
                 self._versions.using(version),
+                self._cast_for(version).in_place(),
                 self._backend.device.autocast(),
             ):
                 self._lanes[version].step()
         # The learner can use the memory of the others.
         self._lanes = {kept: lane for kept, lane in self._lanes.items() if lane.is_needed}
+        self._cast = self._cast if version is not None else None
         return version is not None
+
+    def _cast_for(self, version: int) -> CastWeights:
+        """They last until the sampler is idle, and the weights cannot change before that."""
+        if not self._cast or self._cast[0] != version:
+            self._cast = None  # which frees the memory first
+            self._cast = version, CastWeights(self._backend.model, self._backend.device.dtype)
+        return self._cast[1]
 
     def _take_in(self) -> None:
         while self._arrived:

@@ -47,7 +47,9 @@ class _RayProcess:
     def __init__(self, order: Order) -> None:
         import ray
 
-        gpus, self._output = len(order.devices), order.output
+        # Runs that asked for no GPU would all take their node's first.
+        has_gpus = order.may_use_gpu and any(node.get("GPU") for node in _nodes())
+        gpus, self._output = len(order.devices) or int(has_gpus), order.output
         # The thread count is fixed for the study, but asking for more than a node has would wait for ever.
         sizes = [node.get("CPU", 0) for node in _nodes() if node.get("GPU", 0) >= gpus]
         cpus = min(order.threads, max(sizes, default=0) or order.threads)

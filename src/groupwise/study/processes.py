@@ -17,6 +17,7 @@ class Order:
     arguments: Sequence[str]
     threads: int
     devices: Sequence[int]
+    may_use_gpu: bool
     output: Path
 
 

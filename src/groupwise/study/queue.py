@@ -44,7 +44,8 @@ def _start(plan: StudyPlan, cell: Cell, worker: Worker, launch: Launch) -> _Job:
         output.replace(next_numbered(output.parent, f"{cell.name}-earlier", ".log"))
     output.touch()
     arguments = [str(plan.folder), cell.name, worker.model_dump_json()]
-    process = launch(Order(arguments, plan.threads, worker.devices, output))
+    device = plan.records[cell.dataset][cell.arm]["config"]["model"]["device"]
+    process = launch(Order(arguments, plan.threads, worker.devices, device != "cpu", output))
     log.info("%s: started.", cell.name)
     return _Job(cell, process, output, time.monotonic())
 

@@ -55,6 +55,7 @@ def work(folder: Path, name: str, worker: Worker) -> None:
     config = planned["config"] | {"seed": cell.seed, "out": str(plan.run_folder(cell))}
     if (processes := _processes(worker, config["model"]["device"])) > launcher.world_size():
         torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
+        os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1800")  # time for a large checkpoint
         os.execv(sys.executable, [sys.executable, *torchrun, "-m", WORKER_MODULE, *sys.argv[1:]])
     if worker.base_url:
         config["sampler"] = config.get("sampler", {}) | {"base_url": worker.base_url}

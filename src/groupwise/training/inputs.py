@@ -39,6 +39,7 @@ _LIBRARIES = ("groupwise", "torch", "transformers", "tokenizers", "numpy", "numb
 # More than a chat template adds to a message.
 _TEMPLATE_TOKENS = 64
 _LORA_LEARNING_RATE = 1e-5
+_SGLANG_RESERVE = 8  # it refuses prompts that come within a few tokens of the context
 
 
 def _resolved(config: Config, source: ModelSource, lineage: Lineage) -> Config:
@@ -57,6 +58,8 @@ def _resolved(config: Config, source: ModelSource, lineage: Lineage) -> Config:
 
 def _context_limit(config: Config, source: ModelSource) -> int:
     limit = context_tokens(source.config) or sys.maxsize
+    if config.sampler.base_url and config.sampler.kind == "sglang" and limit < sys.maxsize:
+        limit -= _SGLANG_RESERVE
     if (config.rollout.max_context or 0) > limit:
         log.warning("rollout.max_context is above this model's context, so %d tokens is the limit.", limit)
     return min(limit, config.rollout.max_context or limit)

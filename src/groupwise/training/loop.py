@@ -72,6 +72,7 @@ class Trainer:
         started, step = perf_counter(), self.position.step + 1
         episodes = [episode for group in groups if not group.replaced for episode in group.episodes]
         learned = self._learner.accumulate(episodes, batch.index if step == batch.first_step else None)
+        self._interrupts.check()
         with self._interrupts.held():
             self._boundary = None
             if step == batch.first_step:

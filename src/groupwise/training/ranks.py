@@ -85,6 +85,7 @@ class Ranks:
         try:
             yield
         except BaseException as error:
+            atexit.unregister(_leave_world)  # NCCL would wait there for ranks that are inside a collective
             is_foreign = isinstance(error, RuntimeError) and not isinstance(error, RunError)
             if not (is_foreign and any(sign in str(error).lower() for sign in _LINK_FAILURES)):
                 self._failure = "The ranks are out of step, so nothing more can be saved."

@@ -21,7 +21,7 @@ from groupwise.model.weights import Weights, trainable
 from groupwise.objective.objective import Objective
 from groupwise.training.micro_batches import Example, MicroBatch
 from groupwise.training.ranks import Ranks
-from groupwise.training.workers import Reference, Worker, combined
+from groupwise.training.workers import Reference, Worker
 
 END = "end"
 
@@ -65,20 +65,18 @@ class Shard(Worker):
     def use_threads(self, count: int) -> None:
         torch.set_num_threads(count)
 
-    def backward_hand(self, hand: Sequence[MicroBatch | None]) -> dict[str, float]:
-        parts = [self._backward(batch or self._filler) for batch in hand]
-        own = combined(part for part, batch in zip(parts, hand, strict=True) if batch)
-        by_rank = self._ranks.exchange({name: float(value) for name, value in own.items()})
-        tensors = ({name: torch.tensor(value) for name, value in sums.items()} for sums in by_rank)
-        return {name: float(value) for name, value in combined(tensors).items()}
+    def backward_round(self, batch: MicroBatch | None) -> list[dict[str, float]]:
+        """Returns every rank's sums."""
+        sums = self.backward([batch or self._filler])
+        return self._ranks.exchange(sums if batch else {})
 
     def update(self, learning_rate: float) -> float:
         return self.optimiser.step(learning_rate, self._ranks.total)
 
-    def score_hand(self, hand: Sequence[Sequence[Scored]], temperature: float) -> list[list[list[float]]]:
-        """By rank and batch. An empty batch gives nothing."""
-        scores = [self._backend.logprobs(batch or self._filler.sequences, temperature) for batch in hand]
-        return self._ranks.exchange([own for own, batch in zip(scores, hand, strict=True) if batch])
+    def score_round(self, batch: Sequence[Scored], temperature: float) -> list[list[float]]:
+        """Returns every rank's scores."""
+        scores = self.score([batch or self._filler.sequences], temperature)
+        return self._ranks.exchange(scores if batch else [])
 
     def _tensors(self, kind: str) -> dict[str, Tensor]:
         return dict(trainable(self._backend.model)) if kind == "weights" else self.optimiser.tensors()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from groupwise.training.inputs import Inputs
 from groupwise.training.micro_batches import MicroBatch, deal
 from groupwise.training.ranks import Ranks
 from groupwise.training.shard import END, Briefing, Shard
+from groupwise.training.workers import combined
 
 
 @contextmanager
@@ -47,7 +48,9 @@ class Team:
 
     def _order(self, name: str, arguments: list[tuple[Any, ...]], **own: Any) -> Any:
         with self._ranks.ordering(name, arguments):
-            return getattr(self._shard, name)(*arguments[0], **own)
+            result = getattr(self._shard, name)(*arguments[0], **own)
+        self._ranks.interrupts.check()  # between two orders, the ranks can still save
+        return result
 
     def mirror(self, model: nn.Module) -> None:
         """Make this the whole model. The shards take its values."""
@@ -55,18 +58,22 @@ class Team:
         self._order("scatter", [("weights",)] * self.count, read=self._whole.__getitem__)
 
     def backward(self, batches: Sequence[MicroBatch]) -> dict[str, float]:
-        sums: dict[str, float] = self._order("backward_hand", [(hand,) for hand in deal(batches, self.count)])
-        return sums
+        rounds = zip(*deal(batches, self.count), strict=True)
+        by_round = [self._order("backward_round", [(batch,) for batch in batches]) for batches in rounds]
+        return combined(
+            {name: torch.tensor(value) for name, value in sums.items()}
+            for by_rank in by_round
+            for sums in by_rank
+        )
 
     def update(self, learning_rate: float) -> float:
         self._is_collected = False
         return float(self._order("update", [(learning_rate,)] * self.count))
 
     def score(self, batches: Sequence[Sequence[Scored]], temperature: float) -> list[float]:
-        padded = [*batches, *[()] * (-len(batches) % self.count)]
-        hands = [(padded[rank :: self.count], temperature) for rank in range(self.count)]
-        rounds = zip_longest(*self._order("score_hand", list(hands)), fillvalue=())
-        return list(chain.from_iterable(chain.from_iterable(rounds)))
+        rounds = zip_longest(*[iter(batches)] * self.count, fillvalue=())
+        by_round = [self._order("score_round", [(batch, temperature) for batch in own]) for own in rounds]
+        return [value for by_rank in by_round for values in by_rank for value in values]
 
     def collect(self) -> None:
         if not self._is_collected:

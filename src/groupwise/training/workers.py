@@ -51,12 +51,12 @@ class Reference(Protocol):
     def in_place(self) -> AbstractContextManager[None]: ...
 
 
-def combined(parts: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
+def combined(parts: Iterable[dict[str, Tensor]]) -> dict[str, float]:
     totals: dict[str, Tensor] = {}
     for name, value in (entry for part in parts for entry in part.items()):
         combine = torch.maximum if name == LARGEST_LOG_RATIO else torch.add
         totals[name] = combine(totals[name], value) if name in totals else value
-    return totals
+    return {name: float(value) for name, value in totals.items()}
 
 
 class Worker:
@@ -76,7 +76,7 @@ class Worker:
         return Snapshot(self._backend.model)
 
     def backward(self, batches: Sequence[MicroBatch]) -> dict[str, float]:
-        return {name: float(value) for name, value in combined(map(self._backward, batches)).items()}
+        return combined(map(self._backward, batches))
 
     def update(self, learning_rate: float) -> float:
         with enough_memory("updating the weights", _SMALLER_STATE):

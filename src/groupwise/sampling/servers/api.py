@@ -18,7 +18,7 @@ from groupwise.sampling.sampler import Request
 from groupwise.secrets import redacted
 from groupwise.terminal import excerpt
 
-_QUICK_SECONDS = 30
+_QUICK_SECONDS = 60
 _PASSING = (408, 429, 502, 503, 504)
 _UNMEASURED = -9999.0  # how vLLM spells minus infinity
 # What a request leaves out would come from the model's generation config.
@@ -65,6 +65,8 @@ class ServerApi(ABC):
     def __init__(self, url: str, settings: SamplerConfig) -> None:
         self.url, self._settings = server_root(url), settings
         self._adapter: str | None = None
+        # Until it has, a failure is likelier a mistake in its set-up, and a slow answer its warming up.
+        self.has_worked = False
         self._http = httpx.AsyncClient(
             headers=bearer(api_key(settings.api_key_env, "sampler.api_key_env")),
             timeout=httpx.Timeout(None, connect=_QUICK_SECONDS),
@@ -105,9 +107,9 @@ class ServerApi(ABC):
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def _send(self, route: str, body: Any = None) -> httpx.Response:
+    async def _send(self, route: str, body: Any = None, quick: bool = False) -> httpx.Response:
         """A GET if there is no body."""
-        seconds = min(self._settings.timeout_seconds, _QUICK_SECONDS if body is None else math.inf)
+        seconds = min(self._settings.timeout_seconds, _QUICK_SECONDS if quick else math.inf)
         try:
             async with asyncio.timeout(seconds):
                 response = await self._http.request(
@@ -117,21 +119,21 @@ class ServerApi(ABC):
             raise LostError(f"no answer within {seconds:g} s") from None
         except (httpx.HTTPError, OSError) as error:
             raise LostError(f"{type(error).__name__}: {first_line(error)}") from None
-        if response.status_code in _PASSING:
+        if response.status_code in _PASSING or (response.is_server_error and self.has_worked):
             raise LostError(_status(response))
         if response.status_code in (401, 403) and (body is None or response.status_code == 401):
             raise UsageError(f"sampler.api_key_env: {self.url} wants another key ({_status(response)}).")
         return response
 
     async def _get(self, route: str) -> httpx.Response:
-        if not (response := await self._send(route)).is_success:
+        if not (response := await self._send(route, quick=True)).is_success:
             raise UsageError(
                 f"{self.url}{route} gave {_status(response)}. Check sampler.base_url and sampler.kind."
             )
         return response
 
-    async def _generate(self, route: str, body: dict[str, Any]) -> httpx.Response:
-        response = await self._send(route, body)
+    async def _generate(self, route: str, body: dict[str, Any], quick: bool = False) -> httpx.Response:
+        response = await self._send(route, body, quick and self.has_worked)
         if response.status_code == 404 or response.is_server_error:
             raise LostError(_status(response))
         if not response.is_success:

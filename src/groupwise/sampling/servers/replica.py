@@ -108,6 +108,7 @@ class Replica:
             load = self.api.load_adapter if release.is_adapter else self.api.load_model
             await load(release.folder, self._label)
             self.watch.check(release.version, release.scores, await self.api.score(release.probe))
+        self.api.has_worked = True
         if self.lost:
             log.info("%s is back, with policy version %d.", self.api.url, release.version)
         self._held, self.is_in_doubt, self.lost, self._seen = release, False, None, monotonic()

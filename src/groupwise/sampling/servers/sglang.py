@@ -51,12 +51,12 @@ class Sglang(ServerApi):
 
     async def score(self, tokens: Sequence[int]) -> list[float]:
         body = self._body(tokens, max_new_tokens=1, temperature=1.0) | {"logprob_start_len": 0}
-        with self._reading(await self._generate("/generate", body)) as answer:
+        with self._reading(await self._generate("/generate", body, quick=True)) as answer:
             entries = answer["meta_info"]["input_token_logprobs"][1:]
             return measured([entry[0] for entry in entries], len(tokens) - 1)
 
-    async def _send(self, route: str, body: Any = None) -> httpx.Response:
-        response = await super()._send(route, body)
+    async def _send(self, route: str, body: Any = None, quick: bool = False) -> httpx.Response:
+        response = await super()._send(route, body, quick)
         if route == "/generate" and response.status_code == 400 and "lora" in response.text.lower():
             raise LostError("it has lost the adapter")
         return response

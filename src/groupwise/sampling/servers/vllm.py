@@ -64,7 +64,7 @@ class Vllm(ServerApi):
 
     async def score(self, tokens: Sequence[int]) -> list[float]:
         body = self._body(tokens, 1, 1.0) | {"prompt_logprobs": 1}
-        with self._reading(await self._generate("/v1/completions", body)) as answer:
+        with self._reading(await self._generate("/v1/completions", body, quick=True)) as answer:
             listed = zip(tokens[1:], answer["choices"][0]["prompt_logprobs"][1:], strict=True)
             return measured([entries[str(token)]["logprob"] for token, entries in listed], len(tokens) - 1)
 
@@ -73,7 +73,7 @@ class Vllm(ServerApi):
         await self._update("/collective_rpc", call)
         await self._reset_prefix_cache()
         # Older releases lack this route.
-        labelled = await self._send("/update_weight_version", {"new_version": label})
+        labelled = await self._send("/update_weight_version", {"new_version": label}, quick=True)
         self._label, self._has_labels = label, labelled.is_success
 
     async def _reset_prefix_cache(self) -> None:
