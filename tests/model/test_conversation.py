@@ -163,7 +163,7 @@ def test_an_unknown_syntax_is_refused_unless_the_tokenizer_has_a_parser():
         say(Conversation(chat), QUESTION, "Hi", TOOLS)
     chat = real_chat("gemma4", "<turn|>")
     calls = {"open": "<c>", "close": "</c>", "repeats": True, "content": "json"}
-    chat._tokenizer.response_template = {
+    chat.tokenizer.response_template = {
         "start_anchor": "<|turn>model\n",
         "fields": {"content": {}, "tool_calls": calls | {"transform": {"function": "{content}"}}},
     }

@@ -7,7 +7,7 @@ import pytest
 
 from groupwise import UsageError
 from groupwise.episodes import ChatReply
-from groupwise.rewards.judge import VerdictError, read_verdict
+from groupwise.rewards.judge_verdict import VerdictError, read_verdict
 from tests.server import says
 from tests.toy import play, train
 

@@ -13,11 +13,10 @@ import jinja2
 
 from groupwise.config.schema import ModelConfig, TaskConfig
 from groupwise.decoding import decode
-from groupwise.episodes import Message, Problem, Turn
+from groupwise.episodes import Message, Problem
 from groupwise.errors import UsageError, first_line
 from groupwise.model.tools import ToolFormat, Tools
-from groupwise.model.tree import as_indices, common_prefix, common_start
-from groupwise.rewards.answers.reasoning import opens_reasoning
+from groupwise.model.tree import common_start
 from groupwise.secrets import redacted
 
 log = logging.getLogger(__name__)
@@ -35,7 +34,7 @@ def _template_text(setting: str) -> str:
         raise UsageError(f"model.chat_template is neither a template nor a readable file: {error}") from error
 
 
-def _tools(problem: Problem) -> Any:
+def tools_of(problem: Problem) -> Any:
     """The schemas in a column "tools", which data sets often keep as JSON text."""
     tools = problem.columns.get("tools")
     with suppress(ValueError):
@@ -49,7 +48,7 @@ class Chat:
     def __init__(self, tokenizer: Any, model: ModelConfig, task: TaskConfig, *configs: Any) -> None:
         """`configs` are the model's, which may name stop tokens."""
         self._configs, self._is_raw = configs, task.chat is False
-        self._tokenizer, self._system_prompt, self._thinking = tokenizer, task.system_prompt, model.thinking
+        self.tokenizer, self._system_prompt, self._thinking = tokenizer, task.system_prompt, model.thinking
         if model.chat_template:
             tokenizer.chat_template = _template_text(model.chat_template)
         self._wraps_strings = bool(tokenizer.chat_template) if task.chat is None else task.chat
@@ -72,7 +71,7 @@ class Chat:
     def _render(
         self, messages: Sequence[Message], thinking: bool | None, open_reply: bool = True, tools: Any = None
     ) -> str:
-        if not self._tokenizer.chat_template:
+        if not self.tokenizer.chat_template:
             raise UsageError(
                 "The prompts are chats, but the model has no chat template. Set model.chat_template, "
                 "or task.chat = false to use their plain text."
@@ -80,7 +79,7 @@ class Chat:
         # Templates spell the switch in either way.
         switches = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
         try:
-            text: str = self._tokenizer.apply_chat_template(
+            text: str = self.tokenizer.apply_chat_template(
                 list(messages), tokenize=False, add_generation_prompt=open_reply, tools=tools, **switches
             )
         except (jinja2.TemplateError, TypeError) as error:
@@ -112,10 +111,10 @@ class Chat:
             [{"role": "system", "content": self._system_prompt}, *messages] if is_missing else list(messages)
         )
 
-    def _is_plain(self, problem: Problem) -> bool:
+    def is_plain(self, problem: Problem) -> bool:
         return self._is_raw or (isinstance(problem.prompt, str) and not self._wraps_strings)
 
-    def _text(self, messages: Sequence[Message], tools: Tools | None, is_plain: bool) -> str:
+    def render_context(self, messages: Sequence[Message], tools: Tools | None, is_plain: bool) -> str:
         messages, tools = self.tools.prepare(messages, tools)
         if is_plain or self._is_raw:
             return "\n\n".join(message["content"] for message in messages)
@@ -124,68 +123,24 @@ class Chat:
     def context_text(self, messages: Sequence[Message], tools: Tools | None, is_plain: bool = False) -> str:
         """The text that the next reply follows. A last message of the assistant is its start."""
         if messages[-1]["role"] == "assistant":
-            return self._text(messages[:-1], tools, is_plain) + str(messages[-1]["content"])
-        return self._text(messages, tools, is_plain)
+            return self.render_context(messages[:-1], tools, is_plain) + str(messages[-1]["content"])
+        return self.render_context(messages, tools, is_plain)
 
     def prompt_text(self, problem: Problem) -> str:
-        return self.context_text(self.messages(problem), _tools(problem), self._is_plain(problem))
+        return self.context_text(self.messages(problem), tools_of(problem), self.is_plain(problem))
 
-    def whole_text(self, problem: Problem) -> str:
+    def render_closed(self, messages: Sequence[Message], tools: Tools | None) -> str:
         """A conversation as the template writes it, with no reply to follow."""
-        messages, tools = self.tools.prepare(self.messages(problem), _tools(problem))
+        messages, tools = self.tools.prepare(messages, tools)
         return self._render(messages, self._thinking, False, tools)
 
-    def _reply_text(self, problem: Problem, messages: Sequence[Message], context: str) -> str:
-        """The last message as the template writes it after `context`, but with all of its reasoning."""
-        message, before = messages[-1], context.rstrip().removesuffix("<think>")
-        thought, closed, said = message["content"].rpartition("</think>")
-        thought = (message.get("reasoning_content") or thought).strip().removeprefix("<think>").strip()
-        is_open = before != context.rstrip()
-        if self._is_plain(problem):
-            text: str = message["content"] + (self._tokenizer.eos_token or "")
-        else:
-            prepared, tools = self.tools.prepare(messages, _tools(problem))
-            whole = self._render(prepared, self._thinking, False, tools)
-            start = next((part for part in (context, before) if whole.startswith(part)), None)
-            if start is None and message.get("tool_calls"):
-                raise ValueError(
-                    "the chat template writes this tool call in another context than sampling has"
-                )
-            text = said + self._reply_ending if start is None else whole[len(start) :]
-        # Some templates drop the reasoning of a finished turn, which is just what is to be learnt.
-        if "</think>" not in text and (closed or thought or is_open or opens_reasoning(problem.prompt)):
-            text = f"{'' if opens_reasoning(problem.prompt) else '<think>'}{thought}</think>{text}"
-        return text.removeprefix("<think>").lstrip("\n") if is_open and text.startswith("<think>") else text
-
-    def _until_stop(self, text: str) -> tuple[int, ...]:
-        ids = self.encode_part(text)
-        ends = [index for index, token in enumerate(ids) if token in self.stop_ids]
-        eos = () if self._tokenizer.eos_token_id is None else (self._tokenizer.eos_token_id,)
-        return ids[: ends[0] + 1] if ends else ids + eos
-
-    def turns(self, problem: Problem, messages: Sequence[Message], first: int) -> list[Turn]:
-        """The assistant's messages from `first` on, each in the context that sampling would give it."""
-        turns: list[Turn] = []
-        before: tuple[int, ...] = ()
-        for index in (
-            index for index in range(first, len(messages)) if messages[index]["role"] == "assistant"
-        ):
-            if index == first and messages[index - 1]["role"] == "assistant":  # it goes on from a given start
-                context = self.prompt_text(problem)
-                text = messages[index]["content"] + ("" if self._is_plain(problem) else self._reply_ending)
-            else:
-                context = self._text(messages[:index], _tools(problem), self._is_plain(problem))
-                text = self._reply_text(problem, messages[: index + 1], context)
-            prompt, reply = self.encode(context), self._until_stop(text)
-            kept = common_prefix(as_indices(before), as_indices(prompt))
-            turns.append(Turn(prompt[kept:], reply, (), 0, len(turns) - 1 if turns else None, kept))
-            before = prompt + reply
-        return turns
+    def whole_text(self, problem: Problem) -> str:
+        return self.render_closed(self.messages(problem), tools_of(problem))
 
     def encode_part(self, text: str) -> tuple[int, ...]:
         """For text that follows other tokens."""
         text = redacted(text).encode(errors="replace").decode()  # tokenizers refuse lone surrogates
-        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def encode(self, text: str) -> tuple[int, ...]:
         """With exactly one BOS where the model wants one, whether or not the text spells it."""
@@ -194,11 +149,11 @@ class Chat:
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
-        text: str = self._tokenizer.decode(list(ids), **options)
+        text: str = self.tokenizer.decode(list(ids), **options)
         return text
 
     @cached_property
-    def _reply_ending(self) -> str:
+    def reply_ending(self) -> str:
         """What the template puts after a reply."""
         reply = {"role": "assistant", "content": _MARKER}
         _, found, ending = self._render([_QUESTION, reply], self._thinking, False).rpartition(_MARKER)
@@ -208,13 +163,13 @@ class Chat:
     def stop_ids(self) -> frozenset[int]:
         """Every end token that the configs or the tokenizer name, and the one that ends a reply in a chat."""
         ids: set[int | None] = set()
-        for source in (*self._configs, self._tokenizer):
+        for source in (*self._configs, self.tokenizer):
             named = getattr(source, "eos_token_id", None)
             ids.update(named if isinstance(named, list) else [named])
-        if self._tokenizer.chat_template:
+        if self.tokenizer.chat_template:
             added, first = (
-                self._tokenizer.added_tokens_decoder,
-                self.encode_part(self._reply_ending.strip())[:1],
+                self.tokenizer.added_tokens_decoder,
+                self.encode_part(self.reply_ending.strip())[:1],
             )
             ids.update(token for token in first if token in added and added[token].special)
         return frozenset(token for token in ids if token is not None)

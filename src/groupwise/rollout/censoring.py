@@ -10,7 +10,7 @@ from subprocess import TimeoutExpired
 from groupwise.clock import DeadlineError
 from groupwise.episodes import CensorReason, Episode, Group
 from groupwise.errors import Censored, RunError, Truncated, first_line
-from groupwise.rewards.judge import VerdictError
+from groupwise.rewards.judge_verdict import VerdictError
 from groupwise.terminal import excerpt
 
 # A server's failure, as httpx, aiohttp, boto and the OpenAI and Anthropic clients name it.

@@ -16,6 +16,7 @@ from groupwise.runs.changes import describe_changes, find_changes, serious
 from groupwise.runs.files import next_numbered, to_json
 from groupwise.study.plan import PLAN, Cell, StudyPlan
 from groupwise.training.inputs import Inputs
+from groupwise.training.record import record_of
 from groupwise.training.request import Request
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ def _record(config: Config, baseline: Config) -> dict[str, Any]:
         )
     Objective.of(config)
     try:
-        record = Inputs.check(request).record()
+        record = record_of(Inputs.check(request))
     except UsageError as error:
         if config.model == baseline.model:
             raise

@@ -42,12 +42,13 @@ def launch(
 
         # Importing torch takes seconds, which a mistake found above need not wait for.
         from groupwise.training.inputs import Inputs
+        from groupwise.training.record import record_of
         from groupwise.training.session import Session
         from groupwise.training.team import leading
 
         inputs = Inputs.check(request)
         if verify:
-            verify(inputs.record())
+            verify(record_of(inputs))
         with claimed(settings.out, resume) as folder, leading(inputs, folder) as ranks:
             Session(inputs, RunWriter(folder), progress, on_step, ranks).launch(launch_log, accept_changes)
     return Run(folder)

@@ -24,6 +24,7 @@ from groupwise.training.metrics import episode_metrics
 from groupwise.training.plan import Position
 from groupwise.training.policy import Policy
 from groupwise.training.ranks import Ranks
+from groupwise.training.record import record_of
 
 _GROUPS, _COSTLY_GROUPS = 8, 2
 _SHOWN = 4
@@ -126,7 +127,7 @@ def check(inputs: Inputs, folder: Path, ranks: Ranks | None) -> dict[str, Any]:
     evaluations = 1 + (math.ceil(plan.steps / config.eval.every) if config.eval.every else 1)
     evaluated = evaluations * len(inputs.task.held_out) * config.eval.samples / config.rollout.group_size
     return {
-        "problems": inputs.record()["problems"],
+        "problems": record_of(inputs)["problems"],
         "prompt": inputs.chat.decode(branches[0].tokens[: branches[0].sampled[0]], True) if branches else "",
         "samples": _samples(groups),
         "episodes": len(episodes),

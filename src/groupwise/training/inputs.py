@@ -6,12 +6,8 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from importlib.metadata import version
 from pathlib import Path
-from platform import python_version
 from typing import Any, Self
-
-import torch
 
 from groupwise import launcher
 from groupwise.config.schema import Config
@@ -19,6 +15,7 @@ from groupwise.episodes import Message, Problem, Turn
 from groupwise.model.chat import Chat
 from groupwise.model.device import Device
 from groupwise.model.loading import ModelSource, context_tokens
+from groupwise.model.teaching import teachers_turns
 from groupwise.objective.objective import Objective
 from groupwise.objective.selection import UserSurrogate
 from groupwise.rewards.answers.reasoning import opens_reasoning
@@ -35,7 +32,6 @@ from groupwise.usercode import code_hash
 
 log = logging.getLogger(__name__)
 
-_LIBRARIES = ("groupwise", "torch", "transformers", "tokenizers", "numpy", "numba", "peft", "sympy")
 # More than a chat template adds to a message.
 _TEMPLATE_TOKENS = 64
 _LORA_LEARNING_RATE = 1e-5
@@ -167,7 +163,7 @@ class Inputs:
         """The teacher's conversation, and the turns to learn. Raises `ValueError` if there are none."""
         prompt = self.chat.messages(problem)
         messages = [*prompt, *teacher.replies(problem)]
-        turns = self.chat.turns(problem, messages, 1 if teacher.whole_chat else len(prompt))
+        turns = teachers_turns(self.chat, problem, messages, 1 if teacher.whole_chat else len(prompt))
         if not turns:
             raise ValueError("the assistant says nothing")
         return messages, turns
@@ -218,30 +214,3 @@ class Inputs:
         template = hashlib.sha256(repr(self.source.tokenizer.chat_template).encode()).hexdigest()
         data = {"data": content_hash(self.task.train), "eval_data": content_hash(self.task.held_out)}
         return {**data, "chat_template": template, **code}
-
-    def record(self) -> dict[str, Any]:
-        """What `run.json` says of them."""
-        return {
-            "kind": self.kind,
-            "config": self.config.model_dump(),
-            "max_steps": self.plan.steps,
-            "versions": {"python": python_version()} | {name: version(name) for name in _LIBRARIES},
-            "model_revision": self.source.revision,
-            "lineage": list(self.lineage.runs),
-            "rewards": {reward.name: reward.weight for reward in self.rewards.training},
-            "built_in_rewards": self.rewards.passed_built_ins(self.config),
-            "grader": self.task.grader,
-            "context_tokens": None if self.context_tokens == sys.maxsize else self.context_tokens,
-            "metric": self.rewards.metric,
-            "surrogate": self.objective.chosen,
-            "hashes": self.hashes,
-            "problems": {
-                "train": len(self.task.train),
-                "held_out": len(self.task.held_out),
-                **self.task.skipped,
-            },
-            "device": str(self.device.place),
-            "dtype": str(self.device.dtype).removeprefix("torch."),
-            "threads": torch.get_num_threads(),
-            "world_size": launcher.world_size(),
-        }

@@ -19,6 +19,7 @@ from groupwise.training.loop import Trainer
 from groupwise.training.policy import Policy
 from groupwise.training.progress import Progress
 from groupwise.training.ranks import Ranks
+from groupwise.training.record import record_of
 from groupwise.training.reporting import OnStep, Reporting, leave_report
 from groupwise.training.snapshot import keep_inputs
 
@@ -51,7 +52,7 @@ class Session:
 
     def launch(self, launch_log: LaunchLog, accept_changes: bool) -> None:
         """Ctrl-C and a `StopError` end the run quietly. Any other exception is recorded and raised again."""
-        writer, record, checkpoint = self._writer, self._inputs.record(), None
+        writer, record, checkpoint = self._writer, record_of(self._inputs), None
         if not writer.is_new:
             checkpoint = self._resume(record, accept_changes)
             if self._is_done(record):
