@@ -1,6 +1,7 @@
 import inspect
 import json
 import logging
+import signal
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,6 +16,10 @@ from tests.engines import engine_serving
 from tests.server import serving
 
 collect_less_often()
+# Under nohup or in the background, child processes would inherit "ignore". A handler is not inherited.
+for number in signal.SIGINT, signal.SIGHUP:
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -27,7 +27,7 @@ def test_findings_appear_live_once_and_a_critical_one_can_stop_the_run(configure
     assert (
         run.status,
         len(run.metrics),
-        err.count("zero-variance (warning)"),
+        err.count("Warning: zero-variance:"),
         err.count("zero-variance (critical)"),
     ) == ("stopped", 20, 1, 1)
     assert "rollout.group_size" in err

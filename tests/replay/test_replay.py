@@ -216,3 +216,9 @@ def test_a_reasoning_gym_run_is_graded_again(configure, replay):
     run = groupwise.train(configure("task={name='reasoning-gym:chain_sum', holdout=2, options={problems=8}}"))
     result = replay(run.folder)
     assert (result["changed"], result["not_replayable"]) == ([], {})
+
+
+def test_a_scaled_reward_changes_no_advantage(command, project):
+    command("train", "c.toml")
+    paid = sum(row["reward"] != 0 for row in Run("o").rollouts)
+    assert f"{paid} changed ({paid} rewards, 0 advantages)" in command("replay", "o", "rewards.r.weight=2")[1]

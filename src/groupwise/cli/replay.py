@@ -1,3 +1,4 @@
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,12 +13,14 @@ _SHOWN = 10
 
 
 def _lines(result: Mapping[str, Any]) -> Iterator[str]:
+    from groupwise.replay.regrading import differences
+
     for name, part in (("training", result), ("held-out", result["held_out"])):
-        rewards, advantages = (
-            sum(item["before"][key] != item["after"][key] for item in part["changed"])
-            for key in ("reward", "advantage")
+        counts = Counter(
+            key for item in part["changed"] for key in differences(item["before"], item["after"])
         )
-        changed = f"{len(part['changed']):,} changed ({rewards:,} rewards, {advantages:,} advantages)"
+        kinds = f"{counts['reward']:,} rewards, {counts['advantage']:,} advantages"
+        changed = f"{len(part['changed']):,} changed ({kinds})"
         yield f"{part['episodes']:,} {name} episodes: {changed if part['changed'] else 'nothing changed'}."
     for score in (score for score in result["held_out"]["scores"] if score["before"] != score["after"]):
         yield (

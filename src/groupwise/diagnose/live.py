@@ -62,5 +62,6 @@ class LiveDiagnosis:
         new = self._new_findings()
         for finding in new:
             level = logging.INFO if finding.severity == "info" else logging.WARNING
-            log.log(level, "%s (%s): %s %s", finding.id, finding.severity, finding.evidence, finding.advice)
+            name = finding.id + " (critical)" * (finding.severity == "critical")
+            log.log(level, "%s: %s %s", name, finding.evidence, finding.advice)
         return [finding for finding in new if finding.severity == "critical"]

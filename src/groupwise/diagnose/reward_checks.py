@@ -138,7 +138,7 @@ def dead(history: History) -> Iterator[Finding]:
             "Try it on a reply that should earn it. If it works, the model never gets there: show the form "
             "in the prompt, or pay for part of it."
             if severity == "warning"
-            else "Nothing, if every reply deserves that.",
+            else "That is no fault, if every reply deserves it.",
         )
 
 

@@ -125,7 +125,7 @@ def clip_inactive(history: History) -> Iterator[Finding]:
             clip.step(0),
             f"{clip.name} is 0 in all {len(clip):,} steps, as with one update a batch. It is not the share "
             "of truncated replies.",
-            "Nothing, unless you tune or compare clips: they act only if you raise {updates}.",
+            "That is no fault. Clips act only if you raise {updates}.",
         )
 
 
@@ -138,5 +138,5 @@ def zero_loss(history: History) -> Iterator[Finding]:
             loss.name,
             loss.step(0),
             f"{loss.name} is about 0, but {norm.name} is {rounded(np.median(norm.values))}.",
-            "Nothing. On-policy, a group's advantages cancel in the loss, and not in its gradient.",
+            "That is no fault. On-policy, a group's advantages cancel in the loss, and not in its gradient.",
         )

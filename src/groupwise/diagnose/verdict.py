@@ -65,9 +65,10 @@ def _measured(history: History, series: Series, is_held_out: bool) -> tuple[floa
     chance = chance if leap(series.values) is None else min(chance, _LEAP)
     if is_held_out and len(history.evaluations) > 1:
         (start, end), chance = series.values[[0, -1]].tolist(), _paired_chance(history)
-    kind = "Held-out " * is_held_out
-    text = f"{kind}{series.name} went from {rounded(start)} to {rounded(end)} over {len(series):,} points"
-    matters = end - start >= _scale(history, series) / 10
+    name, matters = "Held-out " * is_held_out + series.name, end - start >= _scale(history, series) / 10
+    if len(series) == 1:
+        return chance, matters, f"{name} was measured once, at {rounded(end)}."
+    text = f"{name} went from {rounded(start)} to {rounded(end)} over {len(series):,} points"
     if chance < _CLEAR:
         return (
             chance,

@@ -71,11 +71,19 @@ def _figures(episode: Episode) -> dict[str, Any]:
     }
 
 
-def _same(first: Any, second: Any) -> bool:
+def _same(first: Any, second: Any, tolerance: float) -> bool:
     if isinstance(first, dict):
-        return first.keys() == second.keys() and all(_same(first[key], second[key]) for key in first)
-    are_numbers = isinstance(first, float) and isinstance(second, float)
-    return math.isclose(first, second, rel_tol=1e-9, abs_tol=1e-12) if are_numbers else bool(first == second)
+        return first.keys() == second.keys() and all(
+            _same(first[key], second[key], tolerance) for key in first
+        )
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=tolerance, abs_tol=1e-12)
+    return bool(first == second)
+
+
+def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """Scaled rewards move a `grpo` advantage a little through its epsilon, which is no change."""
+    return [key for key in before if not _same(before[key], after[key], 1e-4 if key == "advantage" else 1e-9)]
 
 
 class Regrading:
@@ -178,7 +186,7 @@ class Regrading:
             {key: row[key] for key in ("batch", "step", "group", "problem_id", "sample")}
             | {"before": _figures(a), "after": _figures(b)}
             for row, a, b in zip(rows, old, new, strict=True)
-            if not _same(_figures(a), _figures(b))
+            if differences(_figures(a), _figures(b))
         ]
         return len(selected), changes, after
 

@@ -90,7 +90,7 @@ def run_all(plan: StudyPlan, workers: Sequence[Worker], launch: Launch, on_end: 
             if time.monotonic() - shown > _PROGRESS_SECONDS:
                 shown = time.monotonic()
                 for job in jobs.values():
-                    log.info("%s: %s", job.cell.name, excerpt(job.last_line, 120))
+                    log.info("%s: %s", job.cell.name, excerpt(job.last_line, 120) or "starting.")
     finally:
         for job in jobs.values():
             job.process.terminate()

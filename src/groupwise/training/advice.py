@@ -38,8 +38,8 @@ def first_batch_warnings(groups: Sequence[Group], config: Config) -> list[str]:
         which = f"every reward is {scored[0].reward:g}" if len(rewards) == 1 else "equal rewards within each"
         warnings.append(
             f"Every group of the first batch is tied ({which}), so it teaches nothing. Check the reward "
-            "against the replies in rollouts/, raise rollout.group_size or rollout.temperature, or use "
-            "problems that the model sometimes solves."
+            "against some replies, raise rollout.group_size or rollout.temperature, or use problems that "
+            "the model sometimes solves."
         )
     return warnings
 
