@@ -226,6 +226,12 @@ def test_a_server_gives_the_same_dump_despite_a_failure_and_an_unmeasured_token(
         assert remote[key] == pytest.approx(local[key], abs=1e-5)
 
 
+def test_our_own_server_gives_the_same_dump(score, served):
+    remote, local = score(*SHAPE, "--batch-size=2", "--base-url", served().url), score(*SHAPE)
+    for key in ("top_ids", "top_lps", "tok_lp", "tok_id"):
+        assert remote[key] == pytest.approx(local[key], abs=1e-5)
+
+
 @pytest.mark.parametrize(
     ("options", "answer", "status", "words"),
     [
@@ -234,6 +240,7 @@ def test_a_server_gives_the_same_dump_despite_a_failure_and_an_unmeasured_token(
         (["--quantize", "nvfp"], None, 2, 'Did you mean "nvfp4"'),
         (["--top-k", 0], None, 2, "at least 1"),
         (SHAPE, (400, {}, b"too many"), 2, "--max-logprobs"),
+        (SHAPE, (401, {}, b"no"), 2, "--api-key-env"),
         (SHAPE, (200, {}, {"choices": [{"text": "x"}]}), 1, "prompt_logprobs"),
     ],
 )

@@ -15,6 +15,11 @@ from groupwise.outside.wire import retry_after
 from groupwise.terminal import excerpt
 
 _UNMEASURED = -9999.0  # how vLLM spells minus infinity
+_KEY_MEND = "Name the variable that holds its key with --api-key-env."
+_REQUEST_MEND = (
+    "Check the model's name, that its context is above --ctx, and that vLLM's --max-logprobs is at least "
+    "--top-k."
+)
 
 
 def _logprob(entry: Any) -> float:
@@ -44,10 +49,7 @@ class ServerScorer:
                 if response.is_success:
                     return response
                 if response.status_code < 500 and response.status_code != 429:
-                    mend = (
-                        "Check the model's name, that its context is above --ctx, and that vLLM's "
-                        "--max-logprobs is at least --top-k."
-                    )
+                    mend = _KEY_MEND if response.status_code in (401, 403) else _REQUEST_MEND
                     raise UsageError(f"{self._url} refused the request: {cause} {mend}")
             except httpx.HTTPError as error:
                 cause, wait = first_line(error), 0

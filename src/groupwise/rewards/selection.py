@@ -137,7 +137,8 @@ def select_rewards(
     if not rewards and not episode:
         raise UsageError(
             "There is no reward, and the data has no answers. Name their column with task.answer_column, "
-            'or add a table such as [rewards.mine] function = "rewards.py:mine".'
+            'or add a table such as [rewards.mine] function = "rewards.py:mine". To learn the replies in '
+            "the data instead, use groupwise sft."
         )
     metric = (
         config.eval.metric or _grader_among(rewards, tables, grader) or (None if episode else rewards[0].name)
