@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy  # noqa: F401  # first, or pyarrow loads a C++ library that is too old for conda's torch
 import pyarrow as pa
 import pyarrow.parquet as pq
 

@@ -29,6 +29,7 @@ def refuse_other_formats(raw: bytes, name: str) -> None:
 
 
 def _read_parquet(path: Path) -> Table:
+    import numpy  # noqa: F401  # first, or pyarrow loads a C++ library that is too old for conda's torch
     import pyarrow as pa
     import pyarrow.parquet as pq
 
