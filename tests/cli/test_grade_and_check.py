@@ -94,6 +94,16 @@ def test_check_samples_what_training_would_and_keeps_its_result_with_a_run(comma
     assert json.loads(Path("o/checks/check-1.json").read_text()) == report
 
 
+@pytest.mark.parametrize(
+    ("overrides", "are_skipped"), [([], True), (["objective.kl=0.1"], False), (["rollout.refill=1"], False)]
+)
+def test_check_counts_on_ties_to_save_time_only_where_they_are_skipped(command, overrides, are_skipped):
+    Path("z.py").write_text("def zero(completions):\n    return [0] * len(completions)\n")
+    assert (
+        "if as many tie" in command("check", "c.toml", "rewards.r=z.py:zero", *overrides)[1]
+    ) == are_skipped
+
+
 def test_check_refuses_what_cannot_fit(command, monkeypatch):
     monkeypatch.setattr(Device, "free_bytes", lambda _: 1000)
     status, _, err = command("check", "c.toml", "model.lora.rank=2")

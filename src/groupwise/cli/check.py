@@ -33,6 +33,15 @@ def _show_memory(memory: Mapping[str, Any], as_json: bool) -> int:
     return 0
 
 
+def _time_lines(report: Mapping[str, Any]) -> Iterator[str]:
+    step, run, steps = report["step_seconds"], report["run_seconds"], report["steps"]
+    whole = timedelta(seconds=round(run))
+    yield f"Estimated time: {step:.1f} s a step, {whole} for {steps} steps and the evaluations, if none ties"
+    if saved := report["step_seconds_saved_by_ties"]:
+        whole = timedelta(seconds=round(run - saved * steps))
+        yield f"  {step - saved:.1f} s and {whole}, if as many tie as here"
+
+
 def _lines(report: Mapping[str, Any]) -> Iterator[str]:
     problems, memory, prompt = report["problems"], report["memory"], report["prompt"]
     counts = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in problems.items() if count)
@@ -53,9 +62,7 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
     yield f"  tied groups   {figure(report['tied_fraction'], '.0%')}"
     yield f"  truncated     {figure(report['truncation_fraction'], '.0%')}"
     yield f"  mean length   {figure(report['mean_response_tokens'], '.0f')} tokens\n"
-    whole = timedelta(seconds=round(report["run_seconds"]))
-    step, steps = report["step_seconds"], report["steps"]
-    yield f"Estimated time: {step:.1f} s a step, {whole} for {steps} steps and the evaluations, if none ties"
+    yield from _time_lines(report)
     yield _memory_line(memory) + "\n"
     if report["spent_usd"]:
         yield f"Estimated cost: ${report['run_usd']:,.2f}. This check spent ${report['spent_usd']:,.4f}\n"

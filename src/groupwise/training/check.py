@@ -1,10 +1,13 @@
 """Trying a config on a small sample before a long run, as `groupwise check` does."""
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
+from statistics import fmean
 from time import perf_counter
 from typing import Any
 
@@ -85,14 +88,23 @@ def _samples(groups: list[Group]) -> list[dict[str, Any]]:
     ]
 
 
-def _training_seconds(inputs: Inputs, policy: Policy, group: Group) -> float:
-    """For a group that does not tie. The weights stay as they are."""
+def _training_seconds(inputs: Inputs, policy: Policy, groups: list[Group]) -> float:
+    """For an average group that does not tie. The weights stay as they are."""
     learner = Learner(inputs.config, inputs.objective, policy.workers(inputs))
-    episodes = [replace(episode, advantage=1.0, outcome="completed") for episode in group.episodes]
+    sizes = [
+        sum(len(branch.tokens) for item in group.episodes for branch in item.branches()) for group in groups
+    ]
+    # About a micro-batch is timed, because one small group would carry all of a pass's fixed cost.
+    count = 1 + bisect_left(list(accumulate(sizes)), inputs.config.train.micro_batch_tokens)
+    episodes = [
+        replace(episode, advantage=1.0, outcome="completed")
+        for group in groups[:count]
+        for episode in group.episodes
+    ]
     learner.accumulate(episodes[:1], None)  # kernels compile on their first call
     started = perf_counter()
     learner.accumulate(episodes, None)
-    return perf_counter() - started
+    return (perf_counter() - started) * fmean(sizes) / (sum(sizes[:count]) or 1)
 
 
 def check(inputs: Inputs, folder: Path, ranks: Ranks | None) -> dict[str, Any]:
@@ -123,7 +135,11 @@ def check(inputs: Inputs, folder: Path, ranks: Ranks | None) -> dict[str, Any]:
     memory = _memory(inputs, machine, max([tokens, *(len(branch.tokens) for branch in branches)]))
     metrics = episode_metrics(groups, 0)
     step_groups = config.rollout.prompts / config.train.updates_per_batch
-    step = step_groups * (sampling + _training_seconds(inputs, policy, groups[0]))
+    training = step_groups * _training_seconds(inputs, policy, groups)
+    # Tied groups are skipped, unless the KL penalty needs them or others take their place.
+    is_skipping = not (config.objective.kl or config.rollout.refill)
+    saved = training * (metrics["frac_reward_zero_std"] or 0) * is_skipping
+    step = step_groups * sampling + training
     evaluations = 1 + (math.ceil(plan.steps / config.eval.every) if config.eval.every else 1)
     evaluated = evaluations * len(inputs.task.held_out) * config.eval.samples / config.rollout.group_size
     return {
@@ -139,6 +155,7 @@ def check(inputs: Inputs, folder: Path, ranks: Ranks | None) -> dict[str, Any]:
         "steps": plan.steps,
         "step_seconds": step,
         "run_seconds": step * plan.steps + evaluated * sampling,
+        "step_seconds_saved_by_ties": saved,
         "memory": memory,
         "spent_usd": sum(policy.runner.outside.ledger.spent.values()),
         "run_usd": spent / len(groups) * (step_groups * plan.steps + evaluated),
