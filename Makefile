@@ -52,7 +52,7 @@ gpu:
 gpu-wheels: .venv/installed
 	rm -rf .whl
 	$(BIN)/python -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 --dest .whl \
-		--platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 --platform manylinux2014_x86_64 \
+		$(foreach tag,_2_28 _2_24 _2_17 2014,--platform manylinux$(tag)_x86_64) \
 		--requirement requirements-gpu.txt --constraint requirements-dev.txt
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir .whl .
 

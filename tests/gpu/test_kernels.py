@@ -149,11 +149,12 @@ def test_attention_with_sinks(device, kernels, seed):
 
 
 @torch.no_grad()
-def decoded_and_trained(device, operators, seed):
+def decoded_and_trained(device, operators, seed, has_sinks=False, leaf=1):
     """Tokens of one branch over scattered pages, alone and in a run; and the same tokens on the tree."""
     tree, nodes, inputs, settings = random_attention(seed)
     (q, k, v), random = put(device, *inputs), np.random.default_rng(seed)
-    branch = torch.from_numpy(nodes[1]).to(device.place)
+    settings += tuple(put(device, 4 + torch.randn(q.shape[1]))) if has_sinks else ()
+    branch = torch.from_numpy(nodes[leaf]).to(device.place)
     pages = 1 + random.permutation(40)[: pages_for(len(branch))]
     shape = AttentionShape(q.shape[1], k.shape[1], k.shape[2], v.shape[2], None, None)
     keys, values = (part.fill_(torch.nan) for part in KVCache([shape], 40, device).layers[0])
@@ -173,10 +174,13 @@ def test_attention_over_pages_has_the_bits_of_the_tree(device, kernels, seed):
     assert torch.equal(*decoded_and_trained(device, kernels, seed))
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_the_fastest_attention_differs_only_by_rounding(device, seed):
-    decoded, trained = decoded_and_trained(device, Operators(**kernels_for(device, False)), seed)
-    assert relative_error(decoded.float(), trained.float()) < TOLERANCES[device.dtype]
+@pytest.mark.parametrize(("seed", "has_sinks"), [(0, False), (0, True), (1, False), (2, False)])
+def test_the_fastest_attention_differs_only_by_rounding(device, seed, has_sinks):
+    """The longest paths are split between programs."""
+    fastest = Operators(**kernels_for(device, False))
+    decoded, trained = decoded_and_trained(device, fastest, seed, has_sinks, leaf=0)
+    assert relative_error(decoded[:4].float(), trained[:4].float()) < TOLERANCES[device.dtype]
+    assert relative_error(decoded[4:].float(), trained[4:].float()) < TOLERANCES[device.dtype]
 
 
 def test_a_sum_whose_tiles_follow_the_batch_is_caught(device, kernels, monkeypatch):

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from groupwise.model.kernels.cuda.attention_backward import differentiate_keys, differentiate_queries
-from groupwise.model.kernels.cuda.attention_forward import attend, load_rows, store_rows
+from groupwise.model.kernels.cuda.attention_forward import attend, join_splits, load_rows, store_rows
 from groupwise.model.kernels.cuda.launch import (
     Number,
     Pointer,
@@ -26,6 +26,8 @@ Scaling = tuple[int, float, float]  # window, factor, soft cap or 0
 _NO_WINDOW = 1 << 30
 _LEAST_SIDE = 16  # of a tile that is multiplied
 _STORED_ROWS = 16
+# With fewer programs than this, a decode step splits its paths until it has four times as many.
+_FEW_PROGRAMS, _MOST_SPLITS = 512, 32
 
 
 def _strided(*tensors: Tensor) -> list[Any]:
@@ -56,15 +58,22 @@ def _tiles(k: Tensor, v: Tensor) -> tuple[int, int, int]:
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, spans: Spans, scaling: Scaling, exact: bool, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    out, normalisers = q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[:2], dtype=torch.float32)
-    shape, (lanes, keys, warps) = _shape(q, k, v, scaling), _tiles(k, v)
+    shape, (lanes, keys, warps), splits = _shape(q, k, v, scaling), _tiles(k, v), 1
     # Fewer lanes spread a row's sum over the threads in another way, so an exact run pads them instead.
-    if not exact and spans.longest * shape["GROUP"] <= _LEAST_SIDE:
-        lanes, warps = _LEAST_SIDE, 4
+    if not exact and spans.page_bits and spans.longest * shape["GROUP"] <= _LEAST_SIDE:
+        lanes, warps, programs = _LEAST_SIDE, 4, len(spans.table) * k.shape[1]
+        splits = min(_MOST_SPLITS, padded(4 * _FEW_PROGRAMS // programs)) if programs < _FEW_PROGRAMS else 1
+    out = q.new_empty(*q.shape[:2], v.shape[2])
+    parts = out if splits == 1 else q.new_empty(*q.shape[:2], splits, v.shape[2], dtype=torch.float32)
+    normalisers = q.new_empty(parts.shape[:-1], dtype=torch.float32)
     blocks = blocks_for(spans.longest * shape["GROUP"], lanes)
-    arguments = *_strided(q, k, v), out, normalisers, sinks, spans.table, spans.paths, blocks, spans.page_bits
-    tiles = {"LANES": lanes, "KEYS": keys, "num_warps": warps, "num_stages": 3}
-    launch(attend, (len(spans.table) * blocks, k.shape[1]), *arguments, *scaling, **shape, **tiles)
+    tables = spans.table, spans.paths, blocks, spans.page_bits
+    arguments = *_strided(q, k, v), parts, normalisers, sinks, *tables, *scaling
+    tiles = {"LANES": lanes, "KEYS": keys, "SPLITS": splits, "num_warps": warps, "num_stages": 3}
+    launch(attend, (len(spans.table) * blocks, k.shape[1], splits), *arguments, **shape, **tiles)
+    if splits > 1:
+        widths = {name: shape[name] for name in ("V_WIDTH", "V_BLOCK")}
+        launch(join_splits, (q.shape[:2].numel(),), parts, normalisers, out, **widths, SPLITS=splits)
     return out, normalisers
 
 

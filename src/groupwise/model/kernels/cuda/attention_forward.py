@@ -2,7 +2,8 @@
 
 A program's lanes are a span's tokens times the query heads that share one key head. It walks the path's keys
 in tiles cut at fixed positions, and a key that a lane does not see adds an exact zero. A token therefore gets
-the same bits alone, while decoding, as in the middle of a tree.
+the same bits alone, while decoding, as in the middle of a tree. An inexact run may split a path between
+programs instead, so that a few long replies still fill the card.
 """
 
 import triton.language as tl
@@ -11,6 +12,7 @@ from groupwise.model.kernels.cuda.launch import Block, Number, Pointer, kernel, 
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 _LOWEST = tl.constexpr(-1e30)
+_LEAST_SPLIT_TILES = tl.constexpr(2)
 
 
 @kernel()
@@ -90,18 +92,24 @@ def attend(
     CAPPED: tl.constexpr,
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> None:
     """Compute attention into `out`, with an online softmax.
 
-    The grid is (spans x blocks of lanes, key heads). `normalisers` gets each lane's log2 of its sum.
+    The grid is (spans x blocks of lanes, key heads, splits). Each split of a path has a result of its own,
+    and `normalisers` gets the log2 of its sum.
     """
     token, head, here, exists, path, lowest, end = span_lanes(table, blocks, window, GROUP, LANES, KEYS)
+    if SPLITS > 1:
+        length = tl.maximum(_LEAST_SPLIT_TILES, tl.cdiv(end - lowest, KEYS * SPLITS)) * KEYS
+        lowest += tl.program_id(2) * length
+        end = tl.minimum(end, lowest + length)
     queries = load_rows(q, token * q_token + head * q_head, exists, K_WIDTH, K_BLOCK)
     k += tl.program_id(1).to(tl.int64) * k_head
     v += tl.program_id(1).to(tl.int64) * v_head
     peak, mass = tl.full((LANES,), _LOWEST, tl.float32), tl.zeros((LANES,), tl.float32)
     if sinks is not None:
-        peak, mass = tl.load(sinks + head).to(tl.float32) * LOG2_E, mass + 1.0
+        peak, mass = tl.load(sinks + head).to(tl.float32) * LOG2_E, mass + 1.0 / SPLITS
     sums = tl.zeros((LANES, V_BLOCK), tl.float32)
     for start in range(lowest, end, KEYS):
         position = start + tl.arange(0, KEYS)
@@ -116,6 +124,25 @@ def attend(
         mass, peak = mass * decay + tl.sum(weights, 1), higher
         values = load_rows(v, slot * v_slot, position < end, V_WIDTH, V_BLOCK)
         sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
-    row, mass = token * HEADS + head, tl.where(exists, mass, 1.0)
+    row, mass = (token * HEADS + head) * SPLITS + tl.program_id(2), tl.where(mass == 0, 1.0, mass)
     store_rows(out, row * V_WIDTH, exists, sums / mass[:, None], V_WIDTH, V_BLOCK)
     tl.store(normalisers + row, peak + tl.log2(mass), exists)
+
+
+@kernel()
+def join_splits(
+    parts: Pointer,
+    normalisers: Pointer,
+    out: Pointer,
+    V_WIDTH: tl.constexpr,
+    V_BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """Weigh the results of a path's splits by their sums. The grid is (tokens x heads)."""
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, V_BLOCK)
+    split = row * SPLITS + tl.arange(0, SPLITS)
+    logs = tl.load(normalisers + split)
+    weights = tl.exp2(logs - tl.max(logs, 0))
+    results = load_rows(parts, split * V_WIDTH, split >= 0, V_WIDTH, V_BLOCK)
+    joined = tl.sum(results * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(out + row * V_WIDTH + column, joined.to(out.dtype.element_ty), column < V_WIDTH)
