@@ -5,6 +5,7 @@ import tempfile
 from dataclasses import replace
 from statistics import fmean
 from time import perf_counter
+from unittest.mock import DEFAULT, patch
 
 import gpu_models
 import torch
@@ -14,6 +15,7 @@ from workloads import WORKLOADS
 
 from groupwise.model.device import Device
 from groupwise.model.startup import start_backend
+from groupwise.training.loop import Trainer
 from tests import tiny
 
 NEW_TOKENS = 256
@@ -75,7 +77,9 @@ def _after_the_first(rows, name):
 def time_step(folder, exact, card, parameters, workload=WORKLOAD):
     """Of three whole steps, the last two. The share of the peak counts 6 operations a parameter and token."""
     gc.collect()  # a model's layers refer to themselves
-    with tempfile.TemporaryDirectory() as out:
+    # The last checkpoint would take longer to write than the steps take to run.
+    unsaved = patch.multiple(Trainer, save_checkpoint=DEFAULT, save_model=DEFAULT)
+    with tempfile.TemporaryDirectory() as out, unsaved:
         rows = run_groupwise(folder, workload, 3, out, "cuda", exact)
     names = "seconds", "tokens_per_second/sampling", "tokens_per_second/training", "time/graph_capture"
     result = {name: _after_the_first(rows, name) for name in (*names, "memory/peak_gb")}
@@ -84,8 +88,10 @@ def time_step(folder, exact, card, parameters, workload=WORKLOAD):
 
 
 def time_trl(folder, continuous, workload=WORKLOAD, device="cuda"):
+    """With weights in bf16, which is its fastest."""
+    rows_at_once = min(32, workload.prompts * 8)
     with tempfile.TemporaryDirectory() as out:
-        rows = run_trl(folder, workload, 2, out, device, continuous, min(32, workload.prompts * 8))
+        rows = run_trl(folder, workload, 2, out, device, continuous, rows_at_once, "bfloat16")
     return {"seconds": _after_the_first(rows, "seconds")}
 
 
