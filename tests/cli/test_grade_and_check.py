@@ -180,6 +180,20 @@ def test_every_example_runs(command, example, model_folder):
     assert len(Run("o").evals) == 2
 
 
+@pytest.mark.parametrize(
+    ("example", "shape"), [("8b-on-24-gb", "Qwen3-8B"), ("surrogates-9b-study", "Qwen3.5-9B")]
+)
+def test_an_example_for_gpus_passes_the_check_at_its_top(command, monkeypatch, example, shape):
+    root = Path(__file__).parents[2]
+    monkeypatch.syspath_prepend(root / "benchmarks")
+    import_module("gpu_models").config_of(shape).save_pretrained("shape")
+    tiny.tokenizer().save_pretrained("shape")
+    path = root / f"examples/{example}.toml"
+    [line] = [line for line in path.read_text().splitlines() if "groupwise check" in line]
+    status, said, _ = command("check", path, "model.name=shape", *line.split()[4:])
+    assert (status, said.startswith("Estimated memory")) == (0, True)
+
+
 def test_the_35b_example_runs_on_a_tiny_model_and_fits_eight_gpus_at_full_size(
     command, serve, served, model_folder, monkeypatch
 ):
