@@ -32,6 +32,7 @@ plugins:
 nav:
   - index.md
   - tutorial.md
+  - examples.md
   - Guides:
       - from-trl.md
       - one-card.md
