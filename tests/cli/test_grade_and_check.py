@@ -180,15 +180,19 @@ def test_every_example_runs(command, example, model_folder):
     assert len(Run("o").evals) == 2
 
 
+def save_shape(name, monkeypatch):
+    """The folder `shape`, with a full-size model's config and no weights."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    import_module("gpu_models").config_of(name).save_pretrained("shape")
+    tiny.tokenizer().save_pretrained("shape")
+
+
 @pytest.mark.parametrize(
     ("example", "shape"), [("8b-on-24-gb", "Qwen3-8B"), ("surrogates-9b-study", "Qwen3.5-9B")]
 )
 def test_an_example_for_gpus_passes_the_check_at_its_top(command, monkeypatch, example, shape):
-    root = Path(__file__).parents[2]
-    monkeypatch.syspath_prepend(root / "benchmarks")
-    import_module("gpu_models").config_of(shape).save_pretrained("shape")
-    tiny.tokenizer().save_pretrained("shape")
-    path = root / f"examples/{example}.toml"
+    save_shape(shape, monkeypatch)
+    path = Path(__file__).parents[2] / f"examples/{example}.toml"
     [line] = [line for line in path.read_text().splitlines() if "groupwise check" in line]
     status, said, _ = command("check", path, "model.name=shape", *line.split()[4:])
     assert (status, said.startswith("Estimated memory")) == (0, True)
@@ -197,8 +201,7 @@ def test_an_example_for_gpus_passes_the_check_at_its_top(command, monkeypatch, e
 def test_the_35b_example_runs_on_a_tiny_model_and_fits_eight_gpus_at_full_size(
     command, serve, served, model_folder, monkeypatch
 ):
-    root = Path(__file__).parents[2]
-    example = root / "examples/agent-35b/config.toml"
+    example = Path(__file__).parents[2] / "examples/agent-35b/config.toml"
 
     def helper(body, *_):
         is_judge = "10" in body["messages"][0]["content"] and "[done]" not in body["messages"][0]["content"]
@@ -209,9 +212,7 @@ def test_the_35b_example_runs_on_a_tiny_model_and_fits_eight_gpus_at_full_size(
     assert command("train", example, "out=o", "train.context_parallel=1", *small, *servers)[0] == 0
     assert all(row["reward"] > 0 for row in Run("o").metrics)
 
-    monkeypatch.syspath_prepend(root / "benchmarks")
-    import_module("gpu_models").config_of("Qwen3.5-35B-A3B").save_pretrained("shape")
-    tiny.tokenizer().save_pretrained("shape")
+    save_shape("Qwen3.5-35B-A3B", monkeypatch)
     check = "check", example, "model.name=shape", "--gpu-gb=141", "--processes=8", "--json"
     report = json.loads(command(*check)[1])
     assert (report["memory"]["episode_tokens"], report["host_gb"] < 200) == (131072, True)

@@ -108,7 +108,7 @@ def attend(
     k += tl.program_id(1).to(tl.int64) * k_head
     v += tl.program_id(1).to(tl.int64) * v_head
     peak, mass = tl.full((LANES,), _LOWEST, tl.float32), tl.zeros((LANES,), tl.float32)
-    if sinks is not None:
+    if sinks is not None:  # each split takes its share, so that the sink counts once
         peak, mass = tl.load(sinks + head).to(tl.float32) * LOG2_E, mass + 1.0 / SPLITS
     sums = tl.zeros((LANES, V_BLOCK), tl.float32)
     for start in range(lowest, end, KEYS):
