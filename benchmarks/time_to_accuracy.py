@@ -122,13 +122,13 @@ def draw(curves, path):
             axes.grid(axis="y", color="#e6e9ec")
     by_clock.set(xlabel="minutes of training", ylabel="held-out accuracy, %", ylim=(0, None))
     by_step.set(xlabel="steps")
-    by_step.legend(frameon=False, loc="lower right")
+    by_step.legend(frameon=False, loc="center right")
     figure.savefig(path, dpi=110)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    arms = ["groupwise-fp32", "groupwise-mixed", "trl-mixed"]
+    arms = ["groupwise-fp32", "groupwise-mixed", "trl-fp32", "trl-mixed", "trl-bf16"]
     parser.add_argument("--arms", nargs="+", default=arms, help="TRAINER-PRECISION")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--steps", type=int, default=16)
