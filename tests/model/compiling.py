@@ -137,6 +137,8 @@ def main(architecture, dtype="bfloat16"):
         print(json.dumps(labels | describe(run(self, *arguments, **options | {"warmup": True}))), flush=True)
 
     triton.JITFunction.run = compile_only
+    # What cuBLAS would multiply is never read, and a CPU may take a minute over it in bf16.
+    torch.Tensor.__matmul__ = lambda a, b: a.new_zeros(*a.shape[:-1], b.shape[-1])
     exact, fastest = (
         Operators(**kernels_for(Device(torch.device("cuda"), dtype), on)) for on in (True, False)
     )

@@ -5,14 +5,14 @@ tiles through BLAS, whose bits depend on a row's place in the tile.
 """
 
 from contextlib import contextmanager
-from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder as Builder
 from triton.runtime.interpreter import TensorHandle
+
+from tests.gpu.simulator.shortcuts import take_shortcuts
 
 _cast, _binary, _unary, _patch_tensor = (
     Builder.cast_impl,
@@ -23,7 +23,7 @@ _cast, _binary, _unary, _patch_tensor = (
 
 
 def _is_bf16(handle):
-    return handle.dtype.scalar == tl.bfloat16
+    return handle.dtype.scalar.name == "bf16"
 
 
 def _widen(handle):
@@ -66,14 +66,7 @@ def patch_tensor(tensor, *others):
 Builder.cast_impl, Builder.binary_op, Builder.unary_op = cast_impl, binary_op, unary_op
 Builder.create_dot, interpreter._patch_lang_tensor = create_dot, patch_tensor
 Builder.get_bf16 = lambda _, value: _round(TensorHandle(np.array([value], np.float32), tl.float32))
-
-# Two costs that would double the time: every call of a helper patches the language again, although its launch
-# has, and every sum of integers is made twice, to look for overflow.
-interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-interpreter._patch_lang = lambda _: SimpleNamespace(restore=lambda: None)
-interpreter.interpreter_builder.options = replace(
-    interpreter.interpreter_builder.options, sanitize_overflow=False
-)
+take_shortcuts()
 
 
 @contextmanager

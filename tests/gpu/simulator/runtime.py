@@ -37,6 +37,7 @@ from tests.gpu.simulator.device import (
     tensors_in,
 )
 from tests.gpu.simulator.interpreter import watching_memory
+from tests.gpu.simulator.shortcuts import with_deep_stack
 
 _interpret, _choose = GridExecutor.__call__, Device.choose
 
@@ -163,6 +164,7 @@ def _free_on_host(size):
 RUNTIME = RUNTIMES["sim"] = SimulatedRuntime()
 
 
+@with_deep_stack
 def _run_kernel(executor, arguments, options):
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):  # masked lanes hold anything
         _interpret(executor, *arguments, **options)
