@@ -43,11 +43,15 @@ def start(module, arguments, output, prepare=None, *given):
     return process
 
 
+def _leave_no_report():
+    importlib.import_module("groupwise.training.session").leave_report = lambda _: None  # as in conftest.py
+
+
 class StudyProcess:
     """In place of `LocalProcess`."""
 
     def __init__(self, order):
-        self._process = start("groupwise.study", order.arguments, order.output)
+        self._process = start("groupwise.study", order.arguments, order.output, _leave_no_report)
         self.terminate = self._process.terminate
 
     def has_ended(self):

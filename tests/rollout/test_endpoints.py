@@ -14,19 +14,22 @@ AGENT = """
 import sys
 from openai import OpenAI
 
-# One process serves all episodes, because importing the client takes longer than a step.
+# One process and one client serve all episodes, because making either takes longer than a step.
+shared = OpenAI(api_key="none")
 for line in sys.stdin:
     base_url, key, prompt = line.rstrip("\\n").split("\\t")
-    client, messages = OpenAI(base_url=base_url, api_key=key), [{"role": "user", "content": prompt}]
+    client = shared.with_options(base_url=base_url, api_key=key)
+    messages = [{"role": "user", "content": prompt}]
     for turn in range(2):
         answer = client.chat.completions.create(model="gpt", messages=messages, temperature=0)
         messages += [answer.choices[0].message, {"role": "user", "content": f"more {turn}"}]
     print(sum(letter in "aeiou" for item in messages[1::2] for letter in item.content) / 8, flush=True)
 """
+CLIENT = openai.OpenAI(api_key="none", max_retries=0)
 
 
 def client_of(rollout):
-    return openai.OpenAI(base_url=rollout.base_url, api_key=rollout.api_key, max_retries=0)
+    return CLIENT.with_options(base_url=rollout.base_url, api_key=rollout.api_key)
 
 
 def test_an_agent_in_a_subprocess_is_trained_just_as_an_episode_function_is(configure):

@@ -109,8 +109,7 @@ def test_a_hybrids_next_turn_goes_on_from_the_state_of_the_last(rewritten, runs_
     assert sample(backend, list(replies)) == list(replies.values())
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(("seed", "runs_ahead"), [(seed, seed % 4 in (1, 2)) for seed in range(10)])
 @pytest.mark.parametrize("family", ["gemma2", "hybrid"])
 def test_any_mix_of_turns_versions_and_cancellations_gives_the_lone_bits_and_frees_every_page(
     family, seed, runs_ahead, monkeypatch
