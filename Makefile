@@ -6,7 +6,7 @@ export PATH := $(PATH):$(CURDIR)/.venv/bubblewrap/bin
 # The set-up compiles no module, since few are ever imported. Those have to be kept for the next process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs lint test test-cpu test-gpu-code test-compiling test-floor bubblewrap benchmark gpu gpu-wheels
+.PHONY: demo docs lint test test-cpu test-gpu-code test-compiling test-floor collect benchmark gpu gpu-wheels
 
 demo: .venv/installed
 	$(BIN)/groupwise train examples/addition.toml
@@ -21,11 +21,17 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 test: .venv/installed
-	$(MAKE) --jobs 2 --no-print-directory lint docs $(ENVIRONMENTS) bubblewrap
+	$(MAKE) --jobs 2 --no-print-directory lint collect docs $(ENVIRONMENTS) .venv/sandbox
 	$(MAKE) --jobs 3 --no-print-directory test-cpu test-gpu-code test-compiling
 
-test-cpu: .venv/installed $(ENVIRONMENTS) bubblewrap
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10 \
+# It compiles what the tests import, which each of their processes would otherwise do at the same time.
+# An error shows when they run.
+collect: .venv/installed
+	-$(BIN)/pytest --collect-only >/dev/null
+
+# The processes fill the cores, so each has one thread. Tests of threads set their own count.
+test-cpu: .venv/installed $(ENVIRONMENTS) .venv/sandbox
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10 \
 		--ignore tests/gpu --ignore tests/model/test_compiling.py
 
 # These need no GPU. They take the processor's time that the other tests leave while they wait.
@@ -71,8 +77,10 @@ $(ENVIRONMENTS): .venv/%/installed: requirements-%.txt | .venv/installed
 	touch $@
 
 # The sandbox: Debian's for root, and otherwise conda-forge's.
-bubblewrap: .venv/installed
+# It has a stamp, since make may hold a target with a phony prerequisite back until another job has ended.
+.venv/sandbox: | .venv/installed
 	@command -v bwrap >/dev/null \
 		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq bubblewrap >/dev/null; } \
 		|| $$(command -v micromamba || command -v conda || echo false) create -qy -p $(CURDIR)/.venv/bubblewrap -c conda-forge bubblewrap \
 		|| { echo "The tests need bubblewrap: sudo apt install bubblewrap" >&2; exit 1; }
+	touch $@

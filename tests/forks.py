@@ -5,9 +5,11 @@ import importlib
 import multiprocessing
 import os
 import runpy
+import signal
 import sys
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -15,7 +17,7 @@ _CONTEXT.set_forkserver_preload(
     [
         "groupwise.training.session",
         "groupwise.model.leaves",
-        "groupwise.diagnose.page",
+        "groupwise.model.kernels.cpu.activation",
         "transformers.models.llama.modeling_llama",
         "peft",
         "pandas",
@@ -28,7 +30,8 @@ def _as_program(module, arguments, output, prepare, *given):
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     os.dup2(os.pipe()[0], 0)  # which stays open, as a parent's would
-    gc.freeze()  # as in conftest.py
+    gc.freeze()  # these two as in conftest.py
+    importlib.import_module("groupwise.training.session").leave_report = lambda _: None
     if prepare:
         prepare(*given)
     sys.argv = [module, *map(str, arguments)]
@@ -43,15 +46,11 @@ def start(module, arguments, output, prepare=None, *given):
     return process
 
 
-def _leave_no_report():
-    importlib.import_module("groupwise.training.session").leave_report = lambda _: None  # as in conftest.py
-
-
 class StudyProcess:
     """In place of `LocalProcess`."""
 
     def __init__(self, order):
-        self._process = start("groupwise.study", order.arguments, order.output, _leave_no_report)
+        self._process = start("groupwise.study", order.arguments, order.output)
         self.terminate = self._process.terminate
 
     def has_ended(self):
@@ -66,6 +65,28 @@ class StudyProcess:
 class Ended:
     returncode: int
     output: str
+
+
+def _prepare_ranks():
+    multiprocessing.current_process().daemon = False  # or it could have no children
+    importlib.import_module("groupwise.training.fsdp_worker")
+    importlib.import_module("torch").set_num_threads(1)
+    # A fork would keep torchrun's handlers.
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT:
+        os.register_at_fork(after_in_child=partial(signal.signal, number, signal.getsignal(number)))
+
+
+def under_torchrun(script, *arguments, ranks):
+    """A script under the real torchrun, which forks its ranks."""
+    options = "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "--start-method=fork"
+    with tempfile.NamedTemporaryFile("r") as output:
+        line = *options, "--run-path", script, *arguments
+        process = start("torch.distributed.run", line, output.name, _prepare_ranks)
+        try:
+            process.join(600)
+        finally:
+            process.terminate()
+        return Ended(process.exitcode, output.read())
 
 
 def sabotage(place, number):

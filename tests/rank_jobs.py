@@ -1,6 +1,5 @@
-"""Runs that the tests make both alone and under torchrun: `-m tests.rank_jobs FUNCTION FOLDER ...`."""
+"""Runs that the tests make both alone and under torchrun: `rank_jobs.py FUNCTION FOLDER ...`."""
 
-import gc
 import json
 import math
 import os
@@ -18,7 +17,6 @@ from groupwise.config.loading import load_config
 from groupwise.distributed.sharding import Slices
 from groupwise.model.backend import Backend
 from groupwise.sampling.engine import LocalSampler
-from groupwise.training import session
 from groupwise.training.fsdp_worker import FSDPWorker
 from tests import toy
 
@@ -212,6 +210,4 @@ def hanging(folder, rank):
 
 
 if __name__ == "__main__":
-    session.leave_report = lambda _: None
-    gc.freeze()  # as in conftest.py
     globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])

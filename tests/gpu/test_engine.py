@@ -14,6 +14,7 @@ from groupwise.model.kernels import plain
 from groupwise.model.nucleus import Nucleus
 from groupwise.model.paged_decoder import PagedDecoder
 from groupwise.model.runtime import Graphs
+from groupwise.model.startup import _use_graphs
 from tests import reference, tiny
 from tests.reference import off_policy_episodes, relative_error, take_gradient
 from tests.sampling.test_engine import random_requests, sample
@@ -25,6 +26,16 @@ def short_requests(seed):
         replace(request, prompt=(request.prompt * 13)[: 11 + index // 3], max_tokens=3 + index)
         for index, request in enumerate(random_requests(seed)[:6])
     ]
+
+
+@pytest.fixture
+def quick_graph_check(bf16, monkeypatch):
+    """For tests that never sample. On the simulated device, start-up checks the graphs with idle kernels.
+
+    That still finds a wait or a copy in a step. Interpreting them would take most of such a test's time.
+    """
+    if bf16.place.type != "cuda":
+        monkeypatch.setattr("groupwise.model.startup._use_graphs", bf16.runtime.only_counting()(_use_graphs))
 
 
 def learners_logprobs(backend, requests, replies):
@@ -56,6 +67,7 @@ def test_an_exact_run_has_the_same_bits_in_any_batch_and_in_the_learner(bf16, fa
     assert again == [replies[index] for index in order]
 
 
+@pytest.mark.usefixtures("quick_graph_check")
 @pytest.mark.parametrize(
     ("family", "dtype", "exact", "tolerance"),
     [
@@ -121,6 +133,7 @@ def test_a_step_that_cannot_be_replayed_is_named_and_runs_eagerly(bf16, monkeypa
     assert all(reply.ids for reply in sample(backend, short_requests(0)))
 
 
+@pytest.mark.usefixtures("quick_graph_check")
 def test_a_tensor_left_on_the_host_is_refused(bf16, monkeypatch, messages):
     from groupwise.model.kernels.cuda import rotary
 
@@ -132,6 +145,7 @@ def test_a_tensor_left_on_the_host_is_refused(bf16, monkeypatch, messages):
         torch.ones(2, device=bf16.place) + torch.ones(2)
 
 
+@pytest.mark.usefixtures("quick_graph_check")
 def test_a_product_whose_order_follows_the_batch_is_left_out_of_an_exact_run(bf16, monkeypatch, messages):
     from groupwise.model.kernels.cuda import product
 

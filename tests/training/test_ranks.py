@@ -18,21 +18,21 @@ from transformers import AutoModelForCausalLM
 
 from groupwise import Run
 from groupwise.training.micro_batches import MicroBatch, deal
-from tests import tiny, toy
+from tests import forks, tiny, toy
 from tests.engines import engine_serving
 from tests.rank_jobs import JOBS, ON_FOUR, SHARED, kept_bytes, work
 
 ROOT = Path(__file__).parents[2]
 
 
-def torchrun(*arguments, ranks=2, **options):
+def torchrun(*arguments, **options):
     command = [
         sys.executable,
         "-m",
         "torch.distributed.run",
         "--standalone",
         "--local-addr=127.0.0.1",
-        f"--nproc-per-node={ranks}",
+        "--nproc-per-node=2",
     ]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)]),
@@ -50,12 +50,8 @@ def torchrun(*arguments, ranks=2, **options):
 
 def finished(*arguments, ranks=2):
     """The status and the output of a function of `rank_jobs`."""
-    job = torchrun("-m", "tests.rank_jobs", *arguments, ranks=ranks)
-    try:
-        output = job.communicate(timeout=600)[0]
-    finally:
-        job.terminate()
-    return job.returncode, output
+    ended = forks.under_torchrun(ROOT / "tests/rank_jobs.py", *arguments, ranks=ranks)
+    return ended.returncode, ended.output
 
 
 def tensors(run, name="model"):

@@ -45,6 +45,7 @@ torch.autograd.set_multithreading_enabled(False)
 SIM = torch.device("sim", 0)
 aten = torch.ops.aten
 
+_AS_ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _SYNCS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "allclose", "_unique2", "bincount"}
 _FRESH_BYTES = 32 << 20  # the system hands out larger blocks as zeros, which take no memory until written
 _ALLOCATIONS = {"empty", "empty_strided", "empty_permuted", "empty_like", "new_empty", "new_empty_strided"}
@@ -117,7 +118,7 @@ def report(event, repeat=None):
 
 
 def is_sim(value):
-    return isinstance(value, torch.Tensor) and value.device.type == "sim"
+    return isinstance(value, torch.Tensor) and not (value.is_cpu or value.is_meta)
 
 
 def real(value):
@@ -153,8 +154,7 @@ def on_sim(values, into=None):
         count_memory(twin, size)
     into = torch._C._acc.create_empty_tensor((0,), values.dtype) if into is None else into
     layout = values.storage_offset(), values.shape, values.stride()
-    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-    aten.set_.source_Storage_storage_offset.redispatch(keys, into, twin, *layout)
+    aten.set_.source_Storage_storage_offset.redispatch(_AS_ON_CPU, into, twin, *layout)
     return into
 
 
