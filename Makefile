@@ -34,13 +34,13 @@ test-cpu: .venv/installed $(ENVIRONMENTS) .venv/sandbox
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10 \
 		--ignore tests/gpu --ignore tests/model/test_compiling.py
 
-# These need no GPU. They take the processor's time that the other tests leave while they wait.
+# These need no GPU. They give way to the other tests just so far that they do not end last.
 test-gpu-code: .venv/installed
-	OMP_NUM_THREADS=1 nice -n 4 $(BIN)/pytest --quiet -p tests.gpu.simulator.plugin tests/gpu
+	OMP_NUM_THREADS=1 nice -n 2 $(BIN)/pytest --quiet -p tests.gpu.simulator.plugin tests/gpu
 
-# It may wait long for a core, so it has no deadline.
+# It may wait long for a core, so pytest sets it no deadline.
 test-compiling: .venv/installed
-	nice -n 19 $(BIN)/pytest --quiet -o faulthandler_timeout=0 tests/model/test_compiling.py
+	OMP_NUM_THREADS=1 nice -n 4 $(BIN)/pytest --quiet -o faulthandler_timeout=0 tests/model/test_compiling.py
 
 # The model tests on the oldest transformers that is accepted, which goes into a folder of its own.
 test-floor: .venv/installed

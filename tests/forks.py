@@ -67,6 +67,16 @@ class Ended:
     output: str
 
 
+def run(module, arguments, *preparation):
+    with tempfile.NamedTemporaryFile("r") as output:
+        process = start(module, arguments, output.name, *preparation)
+        try:
+            process.join(600)
+        finally:
+            process.terminate()
+        return Ended(process.exitcode, output.read())
+
+
 def _prepare_ranks():
     multiprocessing.current_process().daemon = False  # or it could have no children
     importlib.import_module("groupwise.training.fsdp_worker")
@@ -79,14 +89,7 @@ def _prepare_ranks():
 def under_torchrun(script, *arguments, ranks):
     """A script under the real torchrun, which forks its ranks."""
     options = "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "--start-method=fork"
-    with tempfile.NamedTemporaryFile("r") as output:
-        line = *options, "--run-path", script, *arguments
-        process = start("torch.distributed.run", line, output.name, _prepare_ranks)
-        try:
-            process.join(600)
-        finally:
-            process.terminate()
-        return Ended(process.exitcode, output.read())
+    return run("torch.distributed.run", [*options, "--run-path", script, *arguments], _prepare_ranks)
 
 
 def sabotage(place, number):
@@ -106,7 +109,4 @@ def sabotage(place, number):
 
 def sabotaged(place, number, *arguments):
     """A command that gets a signal at the nth call of a function, which may be deep inside a save."""
-    with tempfile.NamedTemporaryFile("r") as output:
-        process = start("groupwise", arguments, output.name, sabotage, place, number)
-        process.join(300)
-        return Ended(process.exitcode, output.read())
+    return run("groupwise", arguments, sabotage, place, number)

@@ -2,11 +2,11 @@
 
 import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from tests import forks
 
 pytest.importorskip("triton")
 
@@ -18,13 +18,9 @@ SHARED_KILOBYTES = {80: 163, 89: 99, 90: 227, 100: 227}
     ("card", "dtype"), [*((card, "bfloat16") for card in SHARED_KILOBYTES), (89, "float32")]
 )
 def test_every_kernel_fits_and_an_exact_run_decodes_with_the_code_that_it_trains_with(card, dtype):
-    root, command = (
-        Path(__file__).parents[2],
-        [sys.executable, "-m", "tests.model.compiling", str(card), dtype],
-    )
-    result = subprocess.run(command, cwd=root, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
-    rows = list(map(json.loads, result.stdout.splitlines()))
+    root, ended = Path(__file__).parents[2], forks.run("tests.model.compiling", [card, dtype])
+    assert ended.returncode == 0, ended.output[-3000:]
+    rows = [json.loads(line) for line in ended.output.splitlines() if line.startswith("{")]
 
     sources = "".join(path.read_text() for path in root.glob("src/groupwise/model/kernels/cuda/*.py"))
     assert {row["kernel"] for row in rows} == set(re.findall(r"\blaunch\(\s*(\w+),", sources))

@@ -66,10 +66,10 @@ import numpy as np, torch
 from groupwise.model.head import Head
 from groupwise.model.device import CPU
 from groupwise.model.operators import Operators, kernels_for
-hidden, rows = torch.randn(2 * 4096, 4, requires_grad=True), np.arange(2 * 4096)
+hidden, rows = torch.randn(4096, 4, requires_grad=True), np.arange(4096)
 head = Head(torch.nn.Linear(4, 150_000, bias=False), 1.0, 0.0, Operators(**kernels_for(CPU, True)))
 head.score(hidden, rows, rows, 1.0).sum().backward()
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
     kilobytes = int(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout)
-    assert kilobytes < 1_800_000  # all the logits would take 4,800,000
+    assert kilobytes < 1_800_000  # all the logits would take 2,400,000

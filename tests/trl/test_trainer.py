@@ -28,8 +28,7 @@ from groupwise import Run, UsageError
 from groupwise.export.shipping import export
 from groupwise.runs.episode_table import read_episodes
 from groupwise.trl import GRPOConfig, GRPOTrainer
-from tests import reference, tiny, toy
-from tests.training.test_ranks import torchrun
+from tests import forks, reference, tiny, toy
 
 DATA = Dataset.from_list(toy.ROWS)
 SMALL = {
@@ -430,9 +429,8 @@ open(f"rank-{os.environ.get('RANK', 0)}.json", "w").write(json.dumps(found))
 
 def test_a_script_runs_under_torchrun_and_accelerate_without_importing_trl(model_folder):
     Path("script.py").write_text(SCRIPT)
-    job = torchrun("script.py", model_folder)
-    output = job.communicate(timeout=300)[0]
-    assert job.returncode == 0, output
+    ended = forks.under_torchrun("script.py", model_folder, ranks=2)
+    assert ended.returncode == 0, ended.output
     found = [json.loads(Path(f"rank-{rank}.json").read_text()) for rank in (0, 1)]
     assert found[0] == found[1]
     assert found[0][0] == load_file("saved/model.safetensors")["lm_head.weight"].sum().item()
